@@ -1,0 +1,35 @@
+"""Where gateways and workers find the scheduler."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+# A Unix socket's path holds 103 bytes on macOS and 107 on Linux.
+MAX_FOLDER_BYTES = 88
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@dataclass(frozen=True)
+class SchedulerAddress:
+    """Two endpoints behind one setting: a folder of two sockets, or a port and the next one."""
+
+    text: str
+    for_gateways: str  # A gRPC target.
+    for_workers: str  # A ZeroMQ endpoint.
+    folder: Path | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "SchedulerAddress":
+        if text.startswith("/"):
+            if len(text.encode()) > MAX_FOLDER_BYTES:
+                raise ValueError(f"a socket folder's path holds at most {MAX_FOLDER_BYTES} bytes")
+            return cls(text, f"unix:{text}/gateways.sock", f"ipc://{text}/workers.sock", Path(text))
+        host, _, port = text.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65535):
+            raise ValueError("must be HOST:PORT or the absolute path of a folder")
+        return cls(text, text, f"tcp://{host}:{int(port) + 1}")
+
+    def __str__(self) -> str:
+        return self.text

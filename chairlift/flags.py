@@ -1,0 +1,100 @@
+"""Turns a dataclass of settings into flags and CHAIRLIFT_ variables. A flag beats its variable."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Settings = TypeVar("Settings")
+Parser = Callable[[str], Any]
+
+
+def setting(
+    parse: Parser,
+    description: str,
+    *,
+    default: Any = dataclasses.MISSING,
+    alias: str | None = None,
+    positional: bool = False,
+) -> Any:
+    """A dataclass field. `parse` raises ValueError with the rule that the text breaks."""
+    metadata = {"parse": parse, "help": description, "alias": alias, "positional": positional}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def positive_int(text: str) -> int:
+    if not (text.strip().isdecimal() and 0 < int(text) < 2**31):
+        raise ValueError(f"must be a whole number from 1 to {2**31 - 1}")
+    return int(text)
+
+
+def port(text: str) -> int:
+    if not (text.strip().isdecimal() and 0 < int(text) < 2**16):
+        raise ValueError("must be a port from 1 to 65535")
+    return int(text)
+
+
+def fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise ValueError("must be above 0 and at most 1")
+    return float(text)
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return text.lower()
+
+    parse.choices = choices  # type: ignore[attr-defined]
+    return parse
+
+
+def variable_name(field_name: str) -> str:
+    return f"CHAIRLIFT_{field_name.upper()}"
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, *settings_types: Any) -> None:
+    fields = {f.name: f for type_ in settings_types for f in dataclasses.fields(type_)}
+    for name, field in fields.items():
+        description = field.metadata["help"]
+        if field.default not in (None, dataclasses.MISSING):
+            description += f" (default: {field.default})"
+        if field.metadata["positional"]:
+            parser.add_argument(name, nargs="?", metavar=name.upper(), help=description)
+            continue
+        choices = getattr(field.metadata["parse"], "choices", ())
+        names = filter(None, (flag_name(name), field.metadata["alias"]))
+        parser.add_argument(*names, dest=name, metavar="|".join(choices) or None, help=description)
+
+
+def read_settings(
+    settings_type: type[Settings], parser: argparse.ArgumentParser, arguments: argparse.Namespace
+) -> Settings:
+    """Exits through `parser` with the flag's or the variable's name when a value is bad."""
+    values = {}
+    for field in dataclasses.fields(settings_type):  # type: ignore[arg-type]
+        origin, text = flag_name(field.name), getattr(arguments, field.name)
+        if text is None:
+            # Compose and Kubernetes pass an unset variable as an empty one.
+            origin = variable_name(field.name)
+            text = os.environ.get(origin) or None
+        if text is not None:
+            try:
+                values[field.name] = field.metadata["parse"](text)
+            except ValueError as error:
+                parser.error(f"{origin} {text!r}: {error}")
+        elif field.default is dataclasses.MISSING:
+            parser.error(f"{field.name.upper()} is required, as an argument or in {origin}")
+    return settings_type(**values)
+
+
+def as_environment(settings: Any) -> dict[str, str]:
+    """The variables from which a child process reads these same settings."""
+    values = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}
+    return {variable_name(name): str(value) for name, value in values.items() if value is not None}

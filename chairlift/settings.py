@@ -1,0 +1,78 @@
+"""Every setting of every role. `chairlift.flags` makes a flag and a variable of each."""
+
+from dataclasses import dataclass
+
+from chairlift.address import SchedulerAddress
+from chairlift.flags import fraction, one_of, port, positive_int, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleSettings:
+    scheduler_address: SchedulerAddress = setting(
+        SchedulerAddress.parse,
+        "a folder for private sockets, or HOST:PORT (workers use the next port)",
+        default=SchedulerAddress.parse("127.0.0.1:50061"),
+    )
+    log_level: str = setting(
+        one_of("debug", "info", "warning", "error"), "the least that is logged", default="info"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(RoleSettings):
+    host: str = setting(str, "the address that both protocols listen on", default="127.0.0.1")
+    grpc_port: int = setting(port, "the gRPC port", default=50051)
+    http_port: int = setting(port, "the HTTP port", default=8000, alias="--port")
+    chat_template: str | None = setting(
+        str, "a Jinja file to use in place of the model's chat template", default=None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings(RoleSettings):
+    max_concurrent_requests: int = setting(
+        positive_int, "requests running or waiting, past which new ones are refused", default=4096
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(RoleSettings):
+    model: str = setting(str, "a Hugging Face hub id or a folder", positional=True)
+    served_model_name: str | None = setting(
+        str, "the name that requests use (default: MODEL)", default=None
+    )
+    revision: str | None = setting(str, "a hub branch, tag or commit", default=None)
+    device: str = setting(one_of("auto", "cuda", "cpu"), "where the model runs", default="auto")
+    dtype: str = setting(
+        one_of("auto", "float32", "bfloat16", "float16"),
+        "the type of the weights and the KV cache; auto follows the checkpoint",
+        default="auto",
+    )
+    kernels: str = setting(
+        one_of("auto", "triton", "torch"),
+        "torch runs the slow reference operations; triton on a CPU runs in the interpreter",
+        default="auto",
+    )
+    load_format: str = setting(
+        one_of("auto", "dummy"), "dummy makes random weights, for benchmarks", default="auto"
+    )
+    max_model_len: int | None = setting(
+        positive_int,
+        "the most tokens in a prompt and its output (default: the model's)",
+        default=None,
+    )
+    max_num_seqs: int | None = setting(
+        positive_int, "rows in the batch (default: chosen for the device)", default=None
+    )
+    max_num_batched_tokens: int | None = setting(
+        positive_int, "the most tokens in one step (default: chosen for the device)", default=None
+    )
+    gpu_memory_utilization: float = setting(
+        fraction, "the share of a GPU's memory to use", default=0.9
+    )
+    kv_cache_tokens: int | None = setting(
+        positive_int, "tokens in the KV pool (default: sized from free memory)", default=None
+    )
+    block_size: int | None = setting(
+        positive_int, "tokens in a KV block (default: chosen for the device)", default=None
+    )

@@ -1,0 +1,24 @@
+"""What the roles must agree on to talk to each other, beyond the .proto files."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 256 << 20
+# The worker keeps a table of this width for each row.
+MAX_LOGIT_BIASES = 1024
+# Stands in a result for the token of a row whose logits were not finite.
+NO_TOKEN = -1
+
+Column = npt.NDArray[np.signedinteger[Any]]
+
+
+def pack(values: npt.ArrayLike, dtype: str = "<i4") -> bytes:
+    return np.asarray(values, dtype).tobytes()
+
+
+def unpack(column: bytes, dtype: str = "<i4") -> Column:
+    """A read-only view of a packed column."""
+    return np.frombuffer(column, dtype)

@@ -1,0 +1,1 @@
+"""The gateway: protocols in, token ids out, and text back."""

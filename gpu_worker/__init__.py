@@ -1,0 +1,1 @@
+"""The worker: weights, KV memory, the forward pass and sampling."""

@@ -1,0 +1,1 @@
+"""Reading checkpoints, and the decoder that runs them."""

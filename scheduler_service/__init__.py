@@ -1,0 +1,1 @@
+"""The scheduler: owns request state and KV block tables, and plans every step."""

@@ -1,0 +1,1 @@
+"""Pure logic: events go in, plans and outputs come out."""
