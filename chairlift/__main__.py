@@ -1,0 +1,5 @@
+import sys
+
+from chairlift.cli import main
+
+sys.exit(main())

@@ -1,0 +1,133 @@
+"""The commands and their flags."""
+
+import argparse
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from chairlift.address import SchedulerAddress, host_and_port
+from chairlift.cli.roles import ROLE_MODULES
+from chairlift.flags import Parser, add_flags, flag_name, port, positive_int, setting
+from chairlift.settings import GatewaySettings, SchedulerSettings, WorkerSettings
+
+ROLE_SETTINGS = (GatewaySettings, SchedulerSettings, WorkerSettings)
+
+
+def server_address(text: str) -> str:
+    host, _, number = text.rpartition(":")
+    if not host or "/" in text:
+        raise ValueError("must be HOST:PORT, with the server's gRPC port")
+    return f"{host}:{port(number)}"
+
+
+def whole_number(bits: int) -> Parser:
+    def parse(text: str) -> int:
+        limit = 2 ** (bits - 1)
+        if not (text.removeprefix("-").isdecimal() and -limit <= int(text) < limit):
+            raise ValueError(f"must be a whole number from {-limit} to {limit - 1}")
+        return int(text)
+
+    return parse
+
+
+def unicode_text(text: str) -> str:
+    # Python hands over bytes that are not UTF-8 as lone surrogates, which protobuf cannot send.
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("is not UTF-8 text")
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings:
+    scheduler_address: SchedulerAddress | None = setting(
+        SchedulerAddress.parse,
+        "a folder for private sockets, or HOST:PORT (default: a temporary folder)",
+        default=None,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientSettings:
+    address: str = setting(
+        server_address,
+        "the server's gRPC HOST:PORT",
+        default=host_and_port(GatewaySettings.host, GatewaySettings.grpc_port),
+    )
+
+
+# Fields of the API's Sampling message. The server checks their ranges.
+SAMPLING_FLAGS: dict[str, tuple[Parser, str]] = {
+    "temperature": (float, "0 is greedy, and higher is more varied"),
+    "top_k": (whole_number(32), "keep this many of the likeliest tokens"),
+    "top_p": (float, "keep the likeliest tokens that together reach this probability"),
+    "min_p": (float, "keep tokens at least this share as likely as the likeliest"),
+    "repetition_penalty": (float, "above 1, discourages tokens already seen"),
+    "seed": (whole_number(64), "makes the output repeatable"),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="chairlift",
+        description="An LLM inference server built on continuous batching.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('chairlift')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add_command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+        command.set_defaults(parser=command)
+        return command
+
+    serve = add_command(
+        "serve",
+        "serve a model from a gateway, a scheduler and a worker",
+        "Each flag is also a variable, such as CHAIRLIFT_MAX_NUM_SEQS. A flag beats its variable.",
+    )
+    add_flags(serve, *ROLE_SETTINGS, ServeSettings)
+
+    _add_client_flags(add_command("chat", "talk to a served model"))
+
+    generate = add_command("generate", "run prompts together, and print the replies in order")
+    generate.add_argument(
+        "prompts",
+        nargs="+",
+        metavar="PROMPT",
+        type=_explained(unicode_text),
+        help="a prompt, or - to read one from standard input",
+    )
+    generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    _add_client_flags(generate)
+
+    for role in ROLE_MODULES:  # Listed for the help alone: a role reads its own flags.
+        add_command(role, f"run the {role} alone")
+
+    health = add_command("health", "exit with 0 if a role is ready, and with 1 if not")
+    health.add_argument("role", choices=ROLE_MODULES)
+    add_flags(health, GatewaySettings)
+    return parser
+
+
+def _add_client_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ClientSettings)
+    text = _explained(unicode_text)
+    parser.add_argument("--model", type=text, default="", help="needed when several are served")
+    parser.add_argument("--system", type=text, help="a system message")
+    parser.add_argument("--max-tokens", type=_explained(positive_int), help="the longest reply")
+    parser.add_argument("--stop", type=text, action="append", help="end at this text; repeatable")
+    for name, (parse, description) in SAMPLING_FLAGS.items():
+        parser.add_argument(flag_name(name), type=_explained(parse), help=description)
+
+
+def _explained(parse: Parser) -> Parser:
+    """argparse shows the message of an ArgumentTypeError, and hides that of a ValueError."""
+
+    def parse_or_explain(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return parse_or_explain

@@ -1,0 +1,46 @@
+"""`chairlift health ROLE`: a container's health check, set up by the role's own variables."""
+
+import argparse
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from chairlift.address import SchedulerAddress, host_and_port
+from chairlift.cli.probe import PROBE_SECONDS, gateway_is_ready
+from chairlift.cli.terminal import CommandError
+from chairlift.flags import read_settings
+from chairlift.link.v1 import link_pb2, link_pb2_grpc
+from chairlift.settings import GatewaySettings
+
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    settings = read_settings(GatewaySettings, parser, arguments)
+    if arguments.role == "gateway":
+        if not gateway_is_ready(settings.host, settings.http_port):
+            address = host_and_port(settings.host, settings.http_port)
+            raise CommandError(f"no gateway is ready at {address}")
+        return 0
+    # A worker listens nowhere. It is ready once the scheduler offers its model.
+    catalogue = read_catalogue(settings.scheduler_address)
+    if arguments.role == "worker" and not catalogue.models:
+        raise CommandError(f"no worker has joined the scheduler at {settings.scheduler_address}")
+    return 0
+
+
+def read_catalogue(address: SchedulerAddress) -> link_pb2.Catalogue:
+    done = threading.Event()
+
+    def no_commands() -> Iterator[link_pb2.LinkRequest]:
+        done.wait()  # The scheduler may end a half-closed link before it has answered.
+        yield from ()
+
+    with grpc.insecure_channel(address.for_gateways, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = link_pb2_grpc.SchedulerServiceStub(channel)
+        try:
+            response: link_pb2.LinkResponse = next(stub.Link(no_commands(), timeout=PROBE_SECONDS))
+        except grpc.RpcError as error:
+            raise CommandError(f"no scheduler answers at {address}") from error
+        finally:
+            done.set()
+    return response.catalogue

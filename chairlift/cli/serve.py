@@ -1,0 +1,96 @@
+"""`chairlift serve`: starts the three roles, says when they are ready, and stops them together."""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import structlog
+
+from chairlift.address import MAX_FOLDER_BYTES, host_and_port
+from chairlift.cli.arguments import ClientSettings, ServeSettings
+from chairlift.cli.probe import gateway_is_ready, reachable_host
+from chairlift.cli.roles import ROLE_MODULES
+from chairlift.cli.supervisor import Supervisor
+from chairlift.cli.terminal import one_line
+from chairlift.flags import as_environment, read_settings, variable_name
+from chairlift.logs import configure_logs
+from chairlift.settings import GatewaySettings, SchedulerSettings, WorkerSettings
+
+log = structlog.get_logger()
+
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    gateway = read_settings(GatewaySettings, parser, arguments)
+    scheduler = read_settings(SchedulerSettings, parser, arguments)
+    worker = read_settings(WorkerSettings, parser, arguments)
+    address = read_settings(ServeSettings, parser, arguments).scheduler_address
+    if not worker.model:
+        parser.error("MODEL is empty")
+    configure_logs("serve", gateway.log_level)
+
+    variables = as_environment(gateway) | as_environment(scheduler) | as_environment(worker)
+    supervisor = Supervisor()
+    with ExitStack() as stack:
+        if address is None:
+            variables[variable_name("scheduler_address")] = stack.enter_context(socket_folder())
+        stack.enter_context(supervisor)
+        log.info("starting", model=worker.model)
+        for role in ROLE_MODULES:
+            supervisor.start(role, variables)
+
+        announced = False
+        while supervisor.keep_running():
+            if not announced and is_ready(supervisor.processes["gateway"].pid, gateway):
+                print(ready_line(worker.served_model_name or worker.model, gateway), flush=True)
+                announced = True
+        if supervisor.asked_to_stop:
+            log.info("stopping")
+            return 0
+        for role, status in supervisor.exits().items():
+            how = f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
+            log.error(f"stopping, because the {role} {how}")
+        return 1
+
+
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """A folder that only this user can enter, with a path short enough for a socket."""
+    fits = len(os.fsencode(tempfile.gettempdir())) + len("/chairlift-12345678") <= MAX_FOLDER_BYTES
+    return tempfile.TemporaryDirectory(prefix="chairlift-", dir=None if fits else "/tmp")
+
+
+def is_ready(gateway_pid: int, settings: GatewaySettings) -> bool:
+    """Asks only a socket that our gateway holds, since another server may have the port."""
+    try:
+        sockets = psutil.Process(gateway_pid).net_connections("tcp")
+    except psutil.Error:  # It is exiting.
+        return False
+    hosts = {s.laddr.port: s.laddr.ip for s in sockets if s.laddr and s.status == "LISTEN"}
+    return {settings.grpc_port, settings.http_port} <= hosts.keys() and gateway_is_ready(
+        hosts[settings.http_port], settings.http_port
+    )
+
+
+def ready_line(model: str, settings: GatewaySettings) -> str:
+    host = reachable_host(settings.host)
+    grpc_address = host_and_port(host, settings.grpc_port)
+    command = [*own_command(), "generate", "Why is the sky blue?"]
+    if grpc_address != (os.environ.get(variable_name("address")) or ClientSettings.address):
+        command += ["--address", grpc_address]
+    return one_line(
+        f"Chairlift is ready: {model} on {grpc_address} (gRPC) and "
+        f"http://{host_and_port(host, settings.http_port)}. Try: {shlex.join(command)}"
+    )
+
+
+def own_command() -> list[str]:
+    """What runs this program from another shell, where its environment may not be active."""
+    script = sys.argv[0]
+    if Path(script).name != "chairlift":
+        return [sys.executable, "-m", "chairlift"]
+    return ["chairlift" if shutil.which("chairlift") == script else script]
