@@ -4,31 +4,52 @@ BIN := .venv/bin
 # Generated code refuses older runtimes, so this is the floor that pyproject.toml declares.
 PROTOC_RELEASE := 1.76.0
 PROTOC_ENV := .tools/protoc-$(PROTOC_RELEASE)
+PROTOC := $(PROTOC_ENV)/bin/python -m grpc_tools.protoc -Iprotos
 STUBS_DIR ?= .
 
-.PHONY: install run test lint protos
+# The shell reads it as a variable, so that a folder's name stays one word.
+export MODEL
+
+.PHONY: install run test lint protos check-protos
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e '.[test]'
-	touch $@
-
 run: install
-	$(BIN)/chairlift serve $(MODEL)
+	$(BIN)/chairlift serve "$$MODEL" $(ARGS)
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/lint-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: $(PROTOC_ENV)/installed
+	$(PROTOC) --python_out=$(STUBS_DIR) --pyi_out=$(STUBS_DIR) $$(find protos -name '*.proto')
+	$(PROTOC) --grpc_python_out=$(STUBS_DIR) $$(grep -rl '^service ' protos)
+
+check-protos:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) --no-print-directory protos STUBS_DIR=build/stubs
+	@for stub in $$( (find chairlift; cd build/stubs; find chairlift) | grep -E '_pb2.*\.pyi?$$'); do \
+		cmp -s $$stub build/stubs/$$stub || { echo "$$stub is stale: run make protos"; exit 1; }; \
+	done
+
+.venv/installed: pyproject.toml scripts/install-torch.sh
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("Chairlift needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	sh scripts/install-torch.sh $(BIN)/python
+	$(BIN)/pip install -q -e '.[test]'
+	@touch $@
+
+.venv/lint-installed: .venv/installed
+	$(BIN)/pip install -q -e '.[lint]'
+	@touch $@
 
 $(PROTOC_ENV)/installed:
 	$(PYTHON) -m venv $(PROTOC_ENV)
 	$(PROTOC_ENV)/bin/pip install -q grpcio-tools==$(PROTOC_RELEASE)
-	touch $@
-
-protos: $(PROTOC_ENV)/installed
-	$(PROTOC_ENV)/bin/python -m grpc_tools.protoc -Iprotos --python_out=$(STUBS_DIR) \
-		--pyi_out=$(STUBS_DIR) $$(find protos -name '*.proto')
-	$(PROTOC_ENV)/bin/python -m grpc_tools.protoc -Iprotos --grpc_python_out=$(STUBS_DIR) \
-		$$(grep -rl '^service ' protos)
+	@touch $@

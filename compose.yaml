@@ -1,0 +1,67 @@
+# docker compose up --build
+# Settings go in a .env file beside this one: see docs/configuration.md.
+name: chairlift
+
+x-role: &role
+  build: .
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  env_file:
+    - path: .env
+      required: false
+  volumes:
+    - sockets:/run/chairlift
+    - models:/cache
+
+x-environment: &environment
+  # Sockets in a volume that only these services mount, so the scheduler opens no port.
+  CHAIRLIFT_SCHEDULER_ADDRESS: /run/chairlift
+
+x-healthcheck: &healthcheck
+  interval: 15s
+  timeout: 10s
+  retries: 3
+  # The first start downloads the model.
+  start_period: 30m
+
+services:
+  gateway:
+    <<: *role
+    command: [gateway]
+    environment:
+      <<: *environment
+      CHAIRLIFT_HOST: 0.0.0.0
+      CHAIRLIFT_GRPC_PORT: "50051"
+      CHAIRLIFT_HTTP_PORT: "8000"
+    ports:
+      - 127.0.0.1:${CHAIRLIFT_GRPC_PORT:-50051}:50051
+      - 127.0.0.1:${CHAIRLIFT_HTTP_PORT:-8000}:8000
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, chairlift, health, gateway]
+
+  scheduler:
+    <<: *role
+    command: [scheduler]
+    environment: *environment
+    network_mode: none
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, chairlift, health, scheduler]
+      start_period: 1m
+
+  worker:
+    <<: *role
+    command: [worker]
+    environment:
+      <<: *environment
+      CHAIRLIFT_MODEL: ${CHAIRLIFT_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, chairlift, health, worker]
+
+volumes:
+  models:
+  sockets:
