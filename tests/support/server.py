@@ -1,0 +1,149 @@
+"""Runs `chairlift` as users do: real processes, on free loopback ports."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from chairlift.v1.inference_pb2_grpc import InferenceStub
+
+ROOT = Path(__file__).parents[2]
+CHAIRLIFT = str(Path(sys.executable).with_name("chairlift"))
+
+
+def environment(**variables):
+    """This process's variables, less any Chairlift settings of whoever runs the tests."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("CHAIRLIFT_")} | variables
+
+
+def run_chairlift(*arguments, input=b"", **variables):
+    done = subprocess.run(
+        [CHAIRLIFT, *arguments], input=input, capture_output=True, env=environment(**variables)
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    return done
+
+
+def require_tool(name):
+    path = shutil.which(name)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not on PATH")
+    return path
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+def wait_until(condition, seconds=200):
+    """The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def is_alive(process):
+    # Where nothing reaps orphans, as in many containers, they stay as zombies.
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    """`with Server(model, "--flag", "value") as server:` gives a ready `chairlift serve`."""
+
+    def __init__(self, model, *flags, wait=True, cwd=None, variables=None, **ports):
+        grpc_port, http_port = free_ports(2)
+        self.grpc_port = ports.get("grpc_port", grpc_port)
+        self.http_port = ports.get("http_port", http_port)
+        self.address = f"127.0.0.1:{self.grpc_port}"
+        self._command = [CHAIRLIFT, "serve", model, *flags]
+        self._command += ["--grpc-port", str(self.grpc_port), "--port", str(self.http_port)]
+        self._options = {"cwd": cwd, "env": environment(**variables or {})}
+        self._wait = wait
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self.process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=stack.enter_context((self._folder / "stdout").open("ab")),
+                stderr=stack.enter_context((self._folder / "stderr").open("ab")),
+                start_new_session=True,  # So that a test can signal its group, as a terminal does.
+                **self._options,
+            )
+            stack.callback(self.process.wait)
+            stack.callback(self.process.terminate)
+            if self._wait:
+                wait_until(lambda: self.stdout.endswith("\n") or self.process.poll() is not None)
+                assert self.process.poll() is None, self.logs
+            self.channel = stack.enter_context(grpc.insecure_channel(self.address))
+            self.stub = InferenceStub(self.channel)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception):
+        print(self.logs, file=sys.stderr)  # pytest shows it beside a failure.
+        self._stack.close()
+
+    @property
+    def stdout(self):
+        return (self._folder / "stdout").read_text()
+
+    @property
+    def logs(self):
+        return (self._folder / "stderr").read_text()
+
+    def roles(self):
+        """The processes by module, once all three have been started."""
+
+        def started():
+            children = psutil.Process(self.process.pid).children()
+            roles = {c.cmdline()[-1]: c for c in children if c.cmdline()[1:2] == ["-m"]}
+            return roles if len(roles) == 3 else None
+
+        return wait_until(started)
+
+    def http(self, path, body=None):
+        """A connection that has sent its request. `body` is an object, or raw text."""
+        connection = HTTPConnection("127.0.0.1", self.http_port)
+        if body is None:
+            connection.request("GET", path)
+        else:
+            text = body if isinstance(body, str) else json.dumps(body)
+            connection.request("POST", path, text, {"Content-Type": "application/json"})
+        return connection
+
+    def fetch(self, path, body=None):
+        with closing(self.http(path, body)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        """The one model's figures, named without their prefix."""
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        return {s.name.removeprefix("chairlift_"): s.value for f in families for s in f.samples}
+
+    def wait_until_idle(self):
+        """Fails if a request or a KV block is left over."""
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_until(lambda: not any(map(self.metrics().__getitem__, gauges)), seconds=60)
