@@ -1,0 +1,71 @@
+"""The scheduler's end of each gateway's gRPC stream."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from chairlift.link.v1.link_pb2 import (
+    GetStatsRequest,
+    GetStatsResponse,
+    LinkRequest,
+    LinkResponse,
+)
+from scheduler_service.core.scheduler import Scheduler
+
+# Gateways read without pause, so one that falls this many steps behind is stuck and is dropped.
+MAX_UNSENT_MESSAGES = 10_000
+
+Stream = grpc.aio.ServicerContext[LinkRequest, LinkResponse]
+
+
+class Gateways:
+    def __init__(self, core: Scheduler, flush: Callable[[], None]) -> None:
+        self._core = core
+        self._flush = flush
+        self._ids = itertools.count()
+        self._links: dict[int, tuple[asyncio.Queue[LinkResponse], asyncio.Task[None]]] = {}
+
+    def send(self, gateway: int, message: LinkResponse) -> None:
+        unsent, writer = self._links[gateway]
+        if unsent.full():
+            writer.cancel()
+        else:
+            unsent.put_nowait(message)
+
+    def send_catalogue(self) -> None:
+        for gateway in self._links:
+            self.send(gateway, LinkResponse(catalogue=self._core.catalogue()))
+
+    async def Link(self, _requests: object, stream: Stream) -> None:
+        gateway = next(self._ids)
+        unsent: asyncio.Queue[LinkResponse] = asyncio.Queue(MAX_UNSENT_MESSAGES)
+        unsent.put_nowait(LinkResponse(catalogue=self._core.catalogue()))
+        writer = asyncio.create_task(self._write(unsent, stream))
+        reader = asyncio.create_task(self._read(gateway, stream))
+        self._links[gateway] = unsent, writer
+        try:
+            await asyncio.wait((reader, writer), return_when=asyncio.FIRST_COMPLETED)
+            if reader.done():
+                reader.result()
+        finally:
+            reader.cancel()
+            writer.cancel()
+            self._core.remove_gateway(gateway)
+            del self._links[gateway]
+            self._flush()
+
+    async def GetStats(self, _request: GetStatsRequest, _context: Any) -> GetStatsResponse:
+        return GetStatsResponse(models=self._core.stats())
+
+    async def _read(self, gateway: int, stream: Stream) -> None:
+        while isinstance(request := await stream.read(), LinkRequest):
+            for command in request.commands:
+                self._core.apply(gateway, command)
+            self._flush()
+
+    async def _write(self, unsent: asyncio.Queue[LinkResponse], stream: Stream) -> None:
+        while True:
+            await stream.write(await unsent.get())

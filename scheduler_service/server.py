@@ -1,0 +1,87 @@
+"""The scheduler's process: carries messages between the core and its two kinds of peer."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+from collections.abc import Iterator
+
+import grpc
+import structlog
+from grpc_health.v1 import health, health_pb2_grpc
+
+from chairlift.address import SchedulerAddress
+from chairlift.errors import StartupError
+from chairlift.link.v1.link_pb2 import LinkResponse
+from chairlift.link.v1.link_pb2_grpc import add_SchedulerServiceServicer_to_server
+from chairlift.settings import SchedulerSettings
+from chairlift.wire import MAX_MESSAGE_BYTES
+from scheduler_service.core.scheduler import Scheduler
+from scheduler_service.gateways import Gateways
+from scheduler_service.workers import Workers
+
+log = structlog.get_logger()
+
+
+async def serve(settings: SchedulerSettings) -> None:
+    address = settings.scheduler_address
+    core = Scheduler(settings.max_concurrent_requests)
+
+    def flush() -> None:
+        # Plans go first, because the device may be waiting.
+        workers.send_plans()
+        for gateway, outputs in core.take_outputs().items():
+            gateways.send(gateway, LinkResponse(outputs=outputs))
+
+    gateways = Gateways(core, flush)
+    with (
+        _claim(address),
+        contextlib.closing(Workers(core, address, flush, gateways.send_catalogue)) as workers,
+    ):
+        server = await _listen(gateways, address)
+        log.info("listening", address=str(address))
+        running = asyncio.ensure_future(workers.run())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await running
+        finally:
+            await server.stop(grace=None)
+
+
+async def _listen(gateways: Gateways, address: SchedulerAddress) -> grpc.aio.Server:
+    server = grpc.aio.server(
+        options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+    )
+    add_SchedulerServiceServicer_to_server(gateways, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    try:
+        server.add_insecure_port(address.for_gateways)
+    except RuntimeError as error:
+        raise StartupError(
+            f"cannot listen on {address}: it may be in use; choose another --scheduler-address"
+        ) from error
+    await server.start()
+    return server
+
+
+@contextlib.contextmanager
+def _claim(address: SchedulerAddress) -> Iterator[None]:
+    """Locks a socket folder, since binding a Unix socket silently takes it from its owner."""
+    if address.folder is None:
+        yield
+        return
+    try:
+        address.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = os.open(address.folder, os.O_RDONLY)
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise StartupError(f"another scheduler is using {address}") from error
+    except OSError as error:
+        raise StartupError(f"cannot use --scheduler-address {address}: {error}") from error
+    try:
+        yield
+    finally:
+        os.close(folder)

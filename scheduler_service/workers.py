@@ -1,0 +1,127 @@
+"""The scheduler's end of the workers' ZeroMQ socket."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+import zmq
+from google.protobuf.message import DecodeError
+
+from chairlift.address import SchedulerAddress
+from chairlift.errors import StartupError
+from chairlift.plan.v1.plan_pb2 import Hello, SchedulerMessage, WorkerMessage
+from chairlift.wire import MAX_MESSAGE_BYTES, PROTOCOL_VERSION
+from scheduler_service.core.scheduler import Scheduler
+
+# ZeroMQ reports a closed connection only by refusing a send, so one is tried this often.
+PROBE_SECONDS = 0.5
+
+log = structlog.get_logger()
+
+
+class Workers:
+    def __init__(
+        self,
+        core: Scheduler,
+        address: SchedulerAddress,
+        flush: Callable[[], None],
+        on_catalogue_change: Callable[[], None],
+    ) -> None:
+        self._core = core
+        self._flush = flush
+        self._on_catalogue_change = on_catalogue_change
+        self._models: dict[bytes, str] = {}  # By the identity that ZeroMQ gave each connection.
+        self._may_have_messages = asyncio.Event()
+        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket.router_mandatory = True
+        self._socket.linger = 0
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
+        self._socket.ipv6 = "[" in address.for_workers
+        try:
+            self._socket.bind(address.for_workers)
+        except zmq.ZMQError as error:
+            raise StartupError(
+                f"cannot listen for workers: {error}; choose another --scheduler-address"
+            ) from error
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def run(self) -> None:
+        # Watching the descriptor directly spares the futures that zmq.asyncio makes per message.
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket.fd, self._may_have_messages.set)
+        try:
+            await asyncio.gather(self._receive(), self._probe())
+        finally:
+            loop.remove_reader(self._socket.fd)
+
+    def send_plans(self) -> None:
+        for identity, model in list(self._models.items()):
+            while identity in self._models and (plan := self._core.next_plan(model)):
+                self._send(identity, SchedulerMessage(plan=plan))
+
+    async def _receive(self) -> None:
+        while True:
+            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+                identity, *frames = self._socket.recv_multipart()
+                self._handle(identity, frames[0])
+                self._flush()
+            self._may_have_messages.clear()
+            await self._may_have_messages.wait()
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            self._drop_disconnected()
+            self._flush()
+
+    def _drop_disconnected(self) -> None:
+        for identity in list(self._models):
+            self._send(identity, SchedulerMessage())
+
+    def _handle(self, identity: bytes, frame: bytes) -> None:
+        try:
+            message = WorkerMessage.FromString(frame)
+        except DecodeError:
+            log.warning("ignored a message that is not from a worker")
+            return
+        if message.HasField("hello"):
+            self._greet(identity, message.hello)
+        elif message.HasField("result") and identity in self._models:
+            self._core.settle(self._models[identity], message.result)
+
+    def _greet(self, identity: bytes, hello: Hello) -> None:
+        self._drop(identity)  # A second hello means that the worker has forgotten its rows.
+        self._drop_disconnected()
+        if hello.protocol_version != PROTOCOL_VERSION:
+            refusal = (
+                f"the worker speaks protocol {hello.protocol_version} and the scheduler "
+                f"{PROTOCOL_VERSION}: run the same release of both"
+            )
+        elif hello.model.name in self._models.values():
+            refusal = f"another worker already serves {hello.model.name}"
+        else:
+            self._models[identity] = hello.model.name
+            self._core.add_worker(hello.model)
+            self._on_catalogue_change()
+            log.info("worker joined", model=hello.model.name)
+            return
+        self._send(identity, SchedulerMessage(refusal=refusal))
+
+    def _send(self, identity: bytes, message: SchedulerMessage) -> None:
+        try:
+            self._socket.send(identity, zmq.NOBLOCK | zmq.SNDMORE)
+            self._socket.send(message.SerializeToString(), zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            self._drop(identity)
+        # The descriptor signals only changes, and a send can swallow the signal.
+        self._may_have_messages.set()
+
+    def _drop(self, identity: bytes) -> None:
+        if (model := self._models.pop(identity, None)) is not None:
+            self._core.remove_worker(model)
+            self._on_catalogue_change()
+            log.warning("worker lost", model=model)
