@@ -40,7 +40,7 @@ class Kernels:
     def rotate_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, step: Step) -> Tensor:
         """Caches the rotated keys and the values, and returns the rotated queries.
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and the result is
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and may be overwritten. The result is
         [tokens, heads, head_dim].
         """
         _, kv_heads, block_size, head_dim = cache.keys.shape

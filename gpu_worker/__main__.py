@@ -1,0 +1,29 @@
+import contextlib
+import gc
+import signal
+
+import structlog
+
+from chairlift.role import run_role
+from chairlift.settings import WorkerSettings
+from gpu_worker.link import Link
+
+
+def work(settings: WorkerSettings) -> None:
+    # As a container's first process, the worker would otherwise ignore SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Imported here so that --help and a mistyped flag do not wait for torch.
+    from gpu_worker.loading import load_runner
+
+    runner = load_runner(settings)
+    gc.freeze()  # Collections in the step loop then skip all that torch has imported.
+    while True:
+        with contextlib.closing(Link(settings.scheduler_address, runner.model)) as link:
+            try:
+                while True:
+                    link.send(runner.run(link.receive()))
+            except ConnectionError as error:
+                structlog.get_logger().warning("reconnecting", cause=str(error))
+
+
+run_role("worker", WorkerSettings, work)

@@ -1,0 +1,36 @@
+"""What this machine, or this container, lets the worker use."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "chairlift")
+
+
+def usable_cores() -> int:
+    """Threads beyond a container's quota would spend it on waiting for each other."""
+    cores = os.cpu_count() or 1
+    match _cgroup("cpu.max"):
+        case [quota, period] if quota != "max":
+            return min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def free_memory() -> int:
+    """In bytes. The page cache counts as free, since the system gives it up."""
+    free = psutil.virtual_memory().available
+    match _cgroup("memory.max"), _cgroup("memory.stat"):
+        case [limit], [*stats] if limit != "max":
+            return min(free, int(limit) - int(stats[stats.index("anon") + 1]))
+    return free
+
+
+def _cgroup(name: str) -> list[str]:
+    path = CGROUP / name
+    return path.read_text().split() if path.exists() else []

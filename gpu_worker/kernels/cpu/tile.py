@@ -1,0 +1,114 @@
+"""The one matrix-product loop behind linear layers and attention, written as LLVM vectors.
+
+LLVM lowers the same vectors to AVX2, AVX-512 or NEON. Each output is one chain of multiply-adds
+in a fixed order, so a row's result does not depend on its batch-mates.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from gpu_worker.kernels.cpu.compiler import HAS_AVX512
+
+# A tile of outputs stays in 12 registers, which leaves AVX2's other four for the operands.
+TILE_ROWS = 6
+TILE_COLUMNS = 32 if HAS_AVX512 else 16
+
+_HALF = TILE_COLUMNS // 2
+_FLOAT, _INT, _BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
+_FLOATS, _INTS = ir.VectorType(_FLOAT, _HALF), ir.VectorType(_INT, _HALF)
+
+
+@intrinsic
+def multiply_tile(_typing: Any, a: Any, b: Any, pages: Any, out: Any, upcoming: Any) -> Any:
+    """out[:, :TILE_COLUMNS] = a @ concatenate(b[pages])[:depth, :TILE_COLUMNS]
+
+    `a` is float32 [at most TILE_ROWS, depth] and `b` is [pages, rows a page, columns] in any
+    stored type. Last axes are contiguous. The contiguous array `upcoming` is prefetched a little
+    at each step, so that the next call's memory traffic overlaps this call's arithmetic.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        arrays = [
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args, arguments, strict=True)
+        ]
+        done = builder.append_basic_block("done")
+        switch = builder.switch(builder.extract_value(arrays[0].shape, 0), done)
+        for num_rows in range(1, TILE_ROWS + 1):
+            switch.add_case(num_rows, case := builder.append_basic_block())
+            builder.position_at_end(case)
+            _generate_tile(builder, num_rows, b.dtype, *arrays)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.void(a, b, pages, out, upcoming), generate
+
+
+def _generate_tile(
+    builder: Any, num_rows: int, stored: Any, a: Any, b: Any, pages: Any, out: Any, upcoming: Any
+) -> None:
+    def advance(pointer: Any, index: Any, stride: Any) -> Any:
+        index = cgutils.intp_t(index) if isinstance(index, int) else index
+        return builder.gep(builder.bitcast(pointer, _BYTES), [builder.mul(index, stride)])
+
+    def declare(name: str, result: Any, *parameters: Any) -> Any:
+        kind = ir.FunctionType(result, parameters)
+        return cgutils.get_or_insert_function(builder.module, kind, name)
+
+    multiply_add = declare(f"llvm.fmuladd.v{_HALF}f32", _FLOATS, _FLOATS, _FLOATS, _FLOATS)
+    prefetch = declare("llvm.prefetch.p0", ir.VoidType(), _BYTES, _INT, _INT, _INT)
+    depth, page_len = builder.extract_value(a.shape, 1), builder.extract_value(b.shape, 1)
+    page_stride, b_stride, _ = cgutils.unpack_tuple(builder, b.strides)
+    a_stride, out_stride = (builder.extract_value(array.strides, 0) for array in (a, out))
+    prefetch_stride = builder.udiv(builder.mul(upcoming.nitems, upcoming.itemsize), depth)
+    a_rows = [
+        builder.bitcast(advance(a.data, row, a_stride), _FLOAT.as_pointer())
+        for row in range(num_rows)
+    ]
+    sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(2)] for _ in a_rows]
+
+    with cgutils.for_range_slice(builder, depth.type(0), depth, page_len) as (start, page_index):
+        page_id = builder.sext(builder.load(builder.gep(pages.data, [page_index])), depth.type)
+        page = advance(b.data, page_id, page_stride)
+        left = builder.sub(depth, start)
+        count = builder.select(builder.icmp_signed("<", left, page_len), left, page_len)
+        with cgutils.for_range(builder, count) as loop:
+            k = builder.add(start, loop.index)
+            halves = _load_halves(builder, advance(page, loop.index, b_stride), stored)
+            # A read, into the second-level cache, of data.
+            hints = [_INT(0), _INT(2), _INT(1)]
+            builder.call(prefetch, [advance(upcoming.data, k, prefetch_stride), *hints])
+            for a_row, row_sums in zip(a_rows, sums, strict=True):
+                value = builder.load(builder.gep(a_row, [k]))
+                spread = builder.insert_element(_FLOATS(None), value, _INT(0))
+                spread = builder.shuffle_vector(spread, spread, _INTS(None))
+                for half, total in zip(halves, row_sums, strict=True):
+                    product = builder.call(multiply_add, [spread, half, builder.load(total)])
+                    builder.store(product, total)
+
+    order = list(range(TILE_COLUMNS))
+    if stored == types.uint16:
+        order = [column // 2 + column % 2 * _HALF for column in order]
+    for row, row_sums in enumerate(sums):
+        mask = ir.Constant(ir.VectorType(_INT, TILE_COLUMNS), order)
+        result = builder.shuffle_vector(*map(builder.load, row_sums), mask)
+        target = builder.bitcast(advance(out.data, row, out_stride), result.type.as_pointer())
+        builder.store(result, target, align=4)
+
+
+def _load_halves(builder: Any, address: Any, stored: Any) -> list[Any]:
+    """TILE_COLUMNS stored values, as two float32 vectors."""
+    if stored == types.uint16:
+        # A bfloat16 is the top of a float32, so one load gives the even and the odd columns.
+        pairs = builder.load(builder.bitcast(address, _INTS.as_pointer()), align=2)
+        even = builder.shl(pairs, _INTS([16] * _HALF))
+        odd = builder.and_(pairs, _INTS([-0x10000] * _HALF))
+        return [builder.bitcast(bits, _FLOATS) for bits in (even, odd)]
+    vector = ir.VectorType(ir.HalfType(), _HALF) if stored == types.int16 else _FLOATS
+    first = builder.bitcast(address, vector.as_pointer())
+    halves = [builder.load(builder.gep(first, [_INT(index)]), align=2) for index in range(2)]
+    return [builder.fpext(half, _FLOATS) for half in halves]

@@ -1,0 +1,112 @@
+"""The one decoder behind Llama, Mistral, Qwen2 and Qwen3."""
+
+import sys
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from chairlift.errors import StartupError
+from gpu_worker.kernels.inputs import KVCache, Rotary, Step
+from gpu_worker.kernels.reference import Kernels, Linear
+from gpu_worker.models.config import ModelConfig
+from gpu_worker.models.rope import cos_sin_table
+from gpu_worker.models.weights import Weights
+
+
+class Layer:
+    def __init__(
+        self, index: int, config: ModelConfig, weights: Weights, kernels: Kernels, cos_sin: Tensor
+    ) -> None:
+        prefix = f"model.layers.{index}"
+
+        def norm(name: str, size: int) -> Tensor:
+            weight = weights.take(f"{prefix}.{name}.weight", size)
+            return weight.to(kernels.device, kernels.activation_dtype, copy=True)
+
+        def linear(inputs: int, outputs: dict[str, int]) -> Linear:
+            """Projections that read the same input become one matmul."""
+            parts = [(f"{prefix}.{name}", size) for name, size in outputs.items()]
+            weight = torch.cat([weights.take(f"{p}.weight", size, inputs) for p, size in parts])
+            if not config.has_bias(next(iter(outputs))):
+                return kernels.make_linear(weight, None)
+            bias = torch.cat([weights.take(f"{p}.bias", size) for p, size in parts])
+            return kernels.make_linear(weight, bias)
+
+        hidden, wide, head = config.hidden_size, config.intermediate_size, config.head_dim
+        q, kv = config.num_attention_heads * head, config.num_key_value_heads * head
+        self.attention_norm = norm("input_layernorm", hidden)
+        self.qkv = linear(
+            hidden, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        )
+        self.rotary = Rotary(
+            num_heads=config.num_attention_heads,
+            cos_sin=cos_sin,
+            query_norm=norm("self_attn.q_norm", head) if config.has_qk_norm else None,
+            key_norm=norm("self_attn.k_norm", head) if config.has_qk_norm else None,
+            eps=config.rms_norm_eps,
+        )
+        self.window = config.window(index)
+        self.attention_out = linear(q, {"self_attn.o_proj": hidden})
+        self.mlp_norm = norm("post_attention_layernorm", hidden)
+        self.gate_up = linear(hidden, {"mlp.gate_proj": wide, "mlp.up_proj": wide})
+        self.down = linear(wide, {"mlp.down_proj": hidden})
+
+
+class Decoder:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, max_model_len: int
+    ) -> None:
+        self.config = config
+        self.kernels = kernels
+        cos_sin = cos_sin_table(config, max_model_len).to(kernels.device)
+        indices = tqdm(
+            range(config.num_hidden_layers),
+            desc="Loading weights",
+            unit="layer",
+            leave=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self.layers = [Layer(index, config, weights, kernels, cos_sin) for index in indices]
+        norm = weights.take("model.norm.weight", config.hidden_size)
+        self.norm = norm.to(kernels.device, kernels.activation_dtype, copy=True)
+        shape = config.vocab_size, config.hidden_size
+        embedding = weights.take("model.embed_tokens.weight", *shape)
+        self.embedding = embedding.to(kernels.device, kernels.dtype, copy=True)
+        head = weights.take("lm_head.weight", *shape) if _has_head(config, weights) else embedding
+        # Sharing the table, where the head is a copy of it, saves its memory.
+        is_copy = head is embedding or (config.tie_word_embeddings and head.equal(embedding))
+        self.head = kernels.make_linear(self.embedding if is_copy else head, None)
+        _refuse_unused(weights)
+
+    def forward(
+        self, token_ids: Tensor, step: Step, caches: list[KVCache], sampled: Tensor
+    ) -> Tensor:
+        """Logits [len(sampled), vocab] for the tokens whose indices are in `sampled`."""
+        kernels, eps = self.kernels, self.config.rms_norm_eps
+        residual = self.embedding.index_select(0, token_ids).to(kernels.activation_dtype)
+        x = None
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = kernels.add_norm(x, residual, layer.attention_norm, eps)
+            queries = kernels.rotate_and_store(layer.qkv(x), layer.rotary, cache, step)
+            x = kernels.attend(queries, cache, step, layer.window)
+            if layer is self.layers[-1]:
+                # The other tokens have left their keys and values, and nothing reads the rest.
+                x, residual = x.index_select(0, sampled), residual.index_select(0, sampled)
+            x = kernels.add_norm(layer.attention_out(x), residual, layer.mlp_norm, eps)
+            x = layer.down(kernels.gate(layer.gate_up(x)))
+        return self.head(kernels.add_norm(x, residual, self.norm, eps))
+
+
+def _has_head(config: ModelConfig, weights: Weights) -> bool:
+    return not config.tie_word_embeddings or "lm_head.weight" in weights.unused()
+
+
+def _refuse_unused(weights: Weights) -> None:
+    # Older checkpoints store RoPE's frequencies, which the config already determines.
+    unused = [name for name in weights.unused() if not name.endswith("rotary_emb.inv_freq")]
+    if unused:
+        raise StartupError(
+            f"the checkpoint has {len(unused)} tensors that its config.json does not account "
+            f"for, such as {unused[0]}"
+        )

@@ -1,0 +1,69 @@
+"""The real scheduler core and the real runner in one process, with no sockets between them."""
+
+from dataclasses import dataclass, field
+
+from chairlift.link.v1.link_pb2 import Choice, Command, Submit
+from chairlift.plan.v1.plan_pb2 import Sampling
+from chairlift.settings import WorkerSettings
+from chairlift.wire import pack, unpack
+from gpu_worker.loading import load_runner
+from scheduler_service.core.scheduler import Scheduler
+
+GREEDY = {"temperature": 0, "top_p": 1, "repetition_penalty": 1}
+
+
+@dataclass
+class Generation:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    ended: object = None
+
+
+class Engine:
+    def __init__(self, model, **settings):
+        self.runner = load_runner(WorkerSettings(model=str(model), **settings))
+        self.core = Scheduler(max_concurrent_requests=10_000)
+        self.core.add_worker(self.runner.model)
+        self.generations = []
+
+    def submit(self, prompt, max_tokens, choice_index=0, **sampling):
+        submit = Submit(
+            model=self.runner.model.name,
+            prompt=pack(prompt),
+            choices=[Choice(sequence_id=len(self.generations), index=choice_index)],
+            max_tokens=max_tokens,
+            sampling=Sampling(**GREEDY | sampling),
+        )
+        self.generations.append(Generation())
+        self.core.apply(0, Command(submit=submit))
+        return self.generations[-1]
+
+    def step(self):
+        """Runs every plan that the scheduler will give, and says whether there was one."""
+        name = self.runner.model.name
+        plans = list(iter(lambda: self.core.next_plan(name), None))
+        for plan in plans:
+            self.core.settle(name, self.runner.run(plan))
+        for outputs in self.core.take_outputs().values():
+            owners = [self.generations[i] for i in unpack(outputs.sequence_ids, "<i8")]
+            for owner, token_id in zip(owners, unpack(outputs.token_ids).tolist(), strict=True):
+                owner.token_ids.append(token_id)
+            for logprobs in outputs.logprobs:
+                owners[logprobs.index].logprobs.append(logprobs)
+            for ended in outputs.ended:
+                self.generations[ended.sequence_id].ended = ended
+        return bool(plans)
+
+    def run(self):
+        while self.step():
+            pass
+        assert self.stats.kv_cache_usage_perc == 0
+
+    def generate(self, prompts, max_tokens, **sampling):
+        generations = [self.submit(prompt, max_tokens, **sampling) for prompt in prompts]
+        self.run()
+        return [generation.token_ids for generation in generations]
+
+    @property
+    def stats(self):
+        return self.core.stats()[0]
