@@ -1,0 +1,87 @@
+"""The models that can be requested now: those that the scheduler offers, once they are loaded."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+from grpc import StatusCode
+from jinja2 import Template
+
+from chairlift.plan.v1.plan_pb2 import ModelInfo
+from gateway.errors import RequestError, invalid
+from gateway.model import Model, load_model
+
+logger = structlog.get_logger()
+
+
+class Catalogue:
+    def __init__(self, template: Template | None, on_loss: Callable[[Model], None]) -> None:
+        self.models: dict[str, Model] = {}
+        self.changed = asyncio.Event()
+        self._template = template
+        self._on_loss = on_loss
+        self._offered: dict[str, ModelInfo] = {}
+        self._new_offer = asyncio.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.models)
+
+    def find(self, name: str) -> Model:
+        if not self.models:
+            raise RequestError(
+                StatusCode.UNAVAILABLE, "no model is ready: the server is starting or recovering"
+            )
+        if name in self.models:
+            return self.models[name]
+        if not name and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        served = ", ".join(self.models)
+        if not name:
+            raise invalid(f"model is required, because this server has several: {served}")
+        if name in self._offered:
+            raise RequestError(StatusCode.UNAVAILABLE, f"model {name!r} is still loading")
+        raise RequestError(
+            StatusCode.NOT_FOUND, f"model {name[:100]!r} is not served; this server has: {served}"
+        )
+
+    def offer(self, infos: Sequence[ModelInfo]) -> None:
+        """Takes the scheduler's latest word. A loss counts at once, and a gain once it loads."""
+        self._offered = {info.name: info for info in infos}
+        for name, model in list(self.models.items()):
+            if self._is_offered(model):
+                model.info = self._offered[name]
+            else:
+                del self.models[name]
+                self.changed.set()
+                logger.info("model withdrawn", model=name)
+                self._on_loss(model)
+        self._new_offer.set()
+
+    async def load_offered(self) -> None:
+        """Runs for ever, unless a model's files cannot be loaded."""
+        # Not the loop's own executor, which would make shutdown wait for a download.
+        loader = ThreadPoolExecutor(1, "load")
+        while True:
+            self._new_offer.clear()
+            missing = [info for name, info in self._offered.items() if name not in self.models]
+            if not missing:
+                await self._new_offer.wait()
+                continue
+            model = await asyncio.wrap_future(loader.submit(load_model, missing[0], self._template))
+            if self._is_offered(model):
+                model.info = self._offered[model.info.name]
+                self.models[model.info.name] = model
+                self.changed.set()
+                logger.info(
+                    "model ready",
+                    model=model.info.name,
+                    sampling_defaults=model.sampling_defaults,
+                    eos_token_ids=sorted(model.eos_token_ids),
+                )
+
+    def _is_offered(self, model: Model) -> bool:
+        offered = self._offered.get(model.info.name)
+        files = (model.info.source, model.info.revision)
+        return offered is not None and (offered.source, offered.revision) == files

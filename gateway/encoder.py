@@ -1,0 +1,54 @@
+"""Tokenizes prompts where they delay nobody else."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from grpc import StatusCode
+
+from gateway.errors import RequestError
+from gateway.limits import MAX_QUEUED_PROMPT_CHARS
+from gateway.request import Prompt
+from gateway.text.tokenizer import Tokenizer
+
+# Under a millisecond of work, which is not worth a trip to a thread.
+MAX_INLINE_CHARS = 2048
+MAX_ORDINARY_CHARS = 65_536
+# Stands for what a chat template adds to each message.
+CHARS_PER_MESSAGE = 64
+
+
+def size_in_chars(prompt: Prompt) -> int:
+    turns = (len(turn.role) + len(turn.content) + CHARS_PER_MESSAGE for turn in prompt.messages)
+    return len(prompt.text) + sum(turns)
+
+
+def encode(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int] | None:
+    """None stands for far more than `limit` tokens."""
+    if prompt.messages:
+        return tokenizer.encode_chat(prompt.messages, limit)
+    return tokenizer.encode_text(prompt.text, limit)
+
+
+class BackgroundEncoder:
+    """Huge prompts have a thread to themselves, so that ordinary ones never queue behind them."""
+
+    def __init__(self) -> None:
+        self._ordinary = ThreadPoolExecutor(2, "tokenize")
+        self._huge = ThreadPoolExecutor(1, "tokenize-huge")
+        self._queued_chars = 0
+
+    async def encode(self, tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int] | None:
+        size = size_in_chars(prompt)
+        is_huge = size > MAX_ORDINARY_CHARS
+        # Huge prompts get only half of the queue, for the same reason.
+        room = MAX_QUEUED_PROMPT_CHARS // 2 if is_huge else MAX_QUEUED_PROMPT_CHARS
+        if self._queued_chars + size > room:
+            raise RequestError(
+                StatusCode.RESOURCE_EXHAUSTED, "too much text is waiting to be tokenized"
+            )
+        self._queued_chars += size
+        try:
+            threads = self._huge if is_huge else self._ordinary
+            return await asyncio.wrap_future(threads.submit(encode, tokenizer, prompt, limit))
+        finally:
+            self._queued_chars -= size

@@ -1,0 +1,175 @@
+"""A running request and its choices: tokens come in from the link, and events go to an outbox."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from grpc import StatusCode
+
+from chairlift import wire
+from chairlift.link.v1.link_pb2 import Submit
+from chairlift.plan.v1.plan_pb2 import Logprobs
+from gateway.errors import RequestError
+from gateway.events import Event, Finish, FinishReason, Logprob, TokenLogprobs
+from gateway.link import SchedulerLink
+from gateway.model import Model
+from gateway.outbox import Outbox
+from gateway.text.detokenizer import Detokenizer
+from gateway.text.stop_strings import StopStrings
+from gateway.validation import Options, fit_prompt
+
+# JSON has no infinities.
+LEAST_LOGPROB = -9999.0
+
+
+class Generation:
+    """Ends exactly once: with a finish for every choice, or with one error."""
+
+    def __init__(
+        self,
+        id: str,
+        model: Model,
+        options: Options,
+        link: SchedulerLink,
+        outbox: Outbox,
+        on_end: Callable[[str], None],
+    ) -> None:
+        self.id = id
+        self.model = model
+        self.options = options
+        self.link = link
+        self.outbox = outbox
+        self.arrival = time.monotonic()
+        self.num_prompt_tokens = 0
+        self.tokenizing: asyncio.Task[None] | None = None
+        self._on_end = on_end
+        self._unfinished = {index: Choice(self, index) for index in range(options.n)}
+        self._timer: asyncio.TimerHandle | None = None
+        if options.timeout_ms:
+            late = f"the generation took longer than timeout_ms ({options.timeout_ms})"
+            self._timer = asyncio.get_running_loop().call_later(
+                options.timeout_ms / 1000,
+                self.fail,
+                RequestError(StatusCode.DEADLINE_EXCEEDED, late),
+            )
+
+    def submit(self, prompt: Sequence[int]) -> None:
+        max_tokens = fit_prompt(prompt, self.options.max_tokens, self.model)
+        self.num_prompt_tokens = len(prompt)
+        submit = Submit(
+            model=self.model.info.name,
+            prompt=wire.pack(prompt),
+            max_tokens=max_tokens,
+            stop_token_ids=self.options.stop_token_ids,
+            sampling=self.options.sampling,
+        )
+        choices = list(self._unfinished.values())
+        for choice, sequence_id in zip(choices, self.link.submit(submit, choices), strict=True):
+            choice.begin(sequence_id, prompt)
+
+    def cancel(self) -> None:
+        for choice in list(self._unfinished.values()):
+            choice.finish(FinishReason.CANCELLED)
+
+    def fail(self, error: RequestError) -> None:
+        if self._unfinished:
+            self.outbox.put(Event(self.id, error=error))
+            self.outbox.add_weight(1)
+            for choice in list(self._unfinished.values()):
+                self.release(choice)
+
+    def release(self, choice: "Choice") -> None:
+        self.link.cancel(choice.sequence_id)
+        del self._unfinished[choice.index]
+        if not self._unfinished:
+            for pending in (self._timer, self.tokenizing):
+                if pending:
+                    pending.cancel()
+            self._on_end(self.id)
+
+
+class Choice:
+    """One sequence. `add_token` is the gateway's hot path."""
+
+    def __init__(self, generation: Generation, index: int) -> None:
+        self.index = index
+        self.model = generation.model
+        self.sequence_id = 0  # Names no sequence.
+        self._generation = generation
+        self._outbox = generation.outbox
+        self._stop_token_ids = generation.options.stop_token_ids
+        self._stops = StopStrings(generation.options.stop) if generation.options.stop else None
+        self._detokenizer = Detokenizer(self.model.tokenizer.pieces, ())
+        self._num_tokens = 0
+        self._ttft_ms = 0.0
+        self._is_paused = False
+        self._event: Event
+        self._event_batch: list[Event] | None = None
+
+    def begin(self, sequence_id: int, prompt: Sequence[int]) -> None:
+        self.sequence_id = sequence_id
+        self._detokenizer = Detokenizer(self.model.tokenizer.pieces, prompt)
+
+    def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
+        if not self._num_tokens:
+            self._ttft_ms = self._elapsed_ms()
+        self._num_tokens += 1
+        event = self._open_event()
+        event.token_ids.append(token_id)
+        weight = 1
+        if logprobs is not None:
+            event.logprobs.append(self._describe(token_id, logprobs))
+            weight += 1 + len(logprobs.top_token_ids)
+        if token_id not in self._stop_token_ids:
+            text = self._detokenizer.add(token_id)
+            event.texts.append(text if self._stops is None else self._stops.release(text))
+        self._outbox.add_weight(weight)
+        if self._stops is not None and self._stops.found:
+            self.finish(FinishReason.STOP)
+        elif self._outbox.is_congested and not self._is_paused:
+            self._is_paused = True
+            self._generation.link.pause(self.sequence_id)
+            self._outbox.when_drained(self._resume)
+
+    def finish(self, reason: FinishReason) -> None:
+        event = self._open_event()
+        rest = self._detokenizer.flush() if self._num_tokens else ""
+        if self._stops is None:
+            event.texts.append(rest)
+        elif not self._stops.found:
+            event.texts.append(self._stops.release(rest) + self._stops.held)
+        event.finish = Finish(
+            reason=reason,
+            prompt_tokens=self._generation.num_prompt_tokens,
+            completion_tokens=self._num_tokens,
+            ttft_ms=self._ttft_ms,
+            total_ms=self._elapsed_ms(),
+        )
+        self._outbox.add_weight(1)
+        self._generation.release(self)
+
+    def fail(self, error: RequestError) -> None:
+        self._generation.fail(error)
+
+    def _open_event(self) -> Event:
+        """This choice's event in the batch that is being filled."""
+        if self._event_batch is not self._outbox.batch:
+            self._event = Event(self._generation.id, self.index)
+            self._event_batch = self._outbox.batch
+            self._outbox.put(self._event)
+        return self._event
+
+    def _resume(self) -> None:
+        self._is_paused = False
+        self._generation.link.resume(self.sequence_id)
+
+    def _describe(self, token_id: int, logprobs: Logprobs) -> TokenLogprobs:
+        def entry(token_id: int, logprob: float) -> Logprob:
+            label = self.model.tokenizer.pieces.label(token_id)
+            return Logprob(token_id, label, max(LEAST_LOGPROB, logprob))
+
+        top = map(entry, logprobs.top_token_ids, logprobs.top_logprobs)
+        return TokenLogprobs(entry(token_id, logprobs.logprob), list(top))
+
+    def _elapsed_ms(self) -> float:
+        return (time.monotonic() - self._generation.arrival) * 1000

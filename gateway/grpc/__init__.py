@@ -1,0 +1,1 @@
+"""The gRPC shell on the request pipeline."""

@@ -1,0 +1,46 @@
+"""Between the public API's messages and the pipeline's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import asdict
+
+from chairlift.v1 import inference_pb2 as api
+from gateway.events import Event, FinishReason
+from gateway.request import Prompt, Request, SamplingOptions
+
+FINISH_REASONS = {
+    FinishReason.STOP: api.FINISH_REASON_STOP,
+    FinishReason.LENGTH: api.FINISH_REASON_LENGTH,
+    FinishReason.CANCELLED: api.FINISH_REASON_CANCELLED,
+}
+
+
+def read_start(start: api.Start) -> Request:
+    sampling = {field.name: value for field, value in start.sampling.ListFields()}
+    return Request(
+        model=start.model,
+        prompt=Prompt(text=start.text, token_ids=start.token_ids, messages=start.messages),
+        sampling=SamplingOptions(**sampling),
+        max_tokens=start.max_tokens if start.HasField("max_tokens") else None,
+        n=start.n if start.HasField("n") else None,
+        timeout_ms=start.timeout_ms if start.HasField("timeout_ms") else None,
+        stop=start.stop,
+        stop_token_ids=start.stop_token_ids,
+        ignore_eos=start.ignore_eos,
+    )
+
+
+def write_events(events: Iterable[Event], repeated_field: Any) -> None:
+    add = repeated_field.add
+    for event in events:
+        message = add(id=event.id, index=event.index, token_ids=event.token_ids, text=event.text)
+        for position in event.logprobs:
+            top = [asdict(entry) for entry in position.top]
+            message.logprobs.add(chosen=asdict(position.chosen), top=top)
+        if event.finish is not None:
+            fields = asdict(event.finish) | {"reason": FINISH_REASONS[event.finish.reason]}
+            message.finish.CopyFrom(api.Finish(**fields))
+        elif event.error is not None:
+            message.error.code = event.error.code.value[0]
+            message.error.message = event.error.message

@@ -1,0 +1,70 @@
+"""The gRPC port: inference, health and reflection."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_reflection.v1alpha import reflection
+
+from chairlift.address import host_and_port
+from chairlift.settings import GatewaySettings
+from chairlift.v1 import inference_pb2, inference_pb2_grpc
+from gateway.catalogue import Catalogue
+from gateway.grpc.service import InferenceService
+from gateway.limits import BACKLOG, MAX_REQUEST_BYTES
+from gateway.pipeline import Pipeline
+from gateway.ports import GRACE_SECONDS, cannot_listen
+
+INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+READINESS_SERVICES = ("", INFERENCE)
+SERVER_OPTIONS = [
+    # Left on, a second server would silently share the port.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Past these, gRPC cancels calls of a burst before the scheduler can admit or refuse them.
+    ("grpc.server.max_pending_requests", BACKLOG),
+    ("grpc.server.max_pending_requests_hard_limit", BACKLOG),
+    # Clients may ping once a second, also while idle. Ours find a client that vanished.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.keepalive_time_ms", 60_000),
+]
+
+
+@asynccontextmanager
+async def grpc_server(
+    pipeline: Pipeline, settings: GatewaySettings
+) -> AsyncIterator[health.aio.HealthServicer]:
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(pipeline), server)
+    statuses = health.aio.HealthServicer()
+    await statuses.set("liveness", HealthCheckResponse.SERVING)
+    await _set_readiness(statuses, False)
+    health_pb2_grpc.add_HealthServicer_to_server(statuses, server)
+    services = [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(services, server)
+    try:
+        server.add_insecure_port(host_and_port(settings.host, settings.grpc_port))
+    except RuntimeError as error:
+        cause = "the port is in use, or the address is not this machine's"
+        raise cannot_listen(settings.host, settings.grpc_port, "--grpc-port", cause) from error
+    await server.start()
+    try:
+        yield statuses
+    finally:
+        await server.stop(GRACE_SECONDS)
+
+
+async def report_readiness(catalogue: Catalogue, statuses: health.aio.HealthServicer) -> None:
+    while True:
+        await catalogue.changed.wait()
+        catalogue.changed.clear()
+        await _set_readiness(statuses, catalogue.is_ready)
+
+
+async def _set_readiness(statuses: health.aio.HealthServicer, is_ready: bool) -> None:
+    status = HealthCheckResponse.SERVING if is_ready else HealthCheckResponse.NOT_SERVING
+    for service in READINESS_SERVICES:
+        await statuses.set(service, status)

@@ -1,0 +1,96 @@
+"""The `chairlift.v1.Inference` service."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from chairlift.v1 import inference_pb2 as api
+from gateway.errors import invalid
+from gateway.grpc.messages import read_start, write_events
+from gateway.pipeline import Pipeline, Session, as_request_error
+from gateway.request import Prompt
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class InferenceService:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    async def Generate(self, _requests: object, context: Context) -> None:
+        # A disconnect cancels only this task, so this task owns the session and the reader.
+        async with _errors_as_status(context):
+            with self._pipeline.session() as session:
+                reader = asyncio.create_task(_read_requests(context, session))
+                try:
+                    await _write_responses(context, session)
+                    if reader.done():
+                        reader.result()
+                finally:
+                    reader.cancel()
+
+    async def Complete(self, start: api.Start, context: Context) -> api.CompleteResponse:
+        async with _errors_as_status(context):
+            response = api.CompleteResponse()
+            write_events(await self._pipeline.complete(read_start(start)), response.choices)
+            return response
+
+    async def Tokenize(
+        self, request: api.TokenizeRequest, context: Context
+    ) -> api.TokenizeResponse:
+        async with _errors_as_status(context):
+            prompt = Prompt(text=request.text, messages=request.messages)
+            token_ids = await self._pipeline.tokenize(request.model, prompt)
+            return api.TokenizeResponse(token_ids=token_ids)
+
+    async def ListModels(self, _request: object, _context: Context) -> api.ListModelsResponse:
+        response = api.ListModelsResponse()
+        for name, model in self._pipeline.catalogue.models.items():
+            response.models.add(
+                name=name, max_model_len=model.info.max_model_len, vocab_size=model.info.vocab_size
+            )
+        return response
+
+
+async def _read_requests(context: Context, session: Session) -> None:
+    try:
+        while (request := await context.read()) is not grpc.aio.EOF:
+            match request.WhichOneof("action"):
+                case "start":
+                    session.start(request.id, read_start(request.start))
+                case "cancel":
+                    session.cancel(request.id)
+                    continue
+                case _:
+                    session.refuse(request.id, invalid("a request needs a start or a cancel"))
+            # A client that never reads must not be able to pile up answers.
+            await session.outbox.wait_for_room()
+    except Exception as error:
+        session.cancel_all()
+        if isinstance(error, DecodeError):
+            raise invalid("a message is not a valid GenerateRequest") from error
+        raise
+    finally:
+        session.end_input()
+
+
+async def _write_responses(context: Context, session: Session) -> None:
+    # A write fails like this when the client has gone.
+    with suppress(grpc.aio.InternalError):
+        while events := await session.outbox.take():
+            response = api.GenerateResponse()
+            write_events(events, response.events)
+            await context.write(response)
+
+
+@asynccontextmanager
+async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except Exception as cause:
+        error = as_request_error(cause)
+        await context.abort(error.code, error.message)

@@ -1,0 +1,1 @@
+"""The HTTP shell on the request pipeline."""

@@ -1,0 +1,58 @@
+"""The HTTP port.
+
+aiohttp costs a few microseconds a token more than uvicorn or an embedded granian: see
+benchmarks/http_servers.py. But uvicorn with httptools puts no bound on a request's headers, and
+granian can share an event loop only in a mode that it calls experimental.
+"""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from aiohttp import web
+
+from chairlift.settings import GatewaySettings
+from gateway.http.completions import completions
+from gateway.http.metrics import metrics
+from gateway.http.openai import errors_as_json
+from gateway.limits import BACKLOG, MAX_REQUEST_BYTES
+from gateway.pipeline import Pipeline
+from gateway.ports import GRACE_SECONDS, cannot_listen
+
+
+@asynccontextmanager
+async def http_server(pipeline: Pipeline, settings: GatewaySettings) -> AsyncIterator[None]:
+    app = web.Application(middlewares=[errors_as_json], client_max_size=MAX_REQUEST_BYTES)
+    app.router.add_get("/health", partial(_health, pipeline))
+    app.router.add_get("/live", _live)
+    app.router.add_get("/metrics", partial(metrics, pipeline))
+    app.router.add_post("/v1/completions", partial(completions, pipeline))
+    # All that reaches this logger is malformed HTTP, which it quotes, prompts and all.
+    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,  # This is how a disconnect stops the work.
+        shutdown_timeout=GRACE_SECONDS,
+    )
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, settings.host, settings.http_port, backlog=BACKLOG).start()
+        except OSError as error:
+            cause = str(error.strerror).rpartition(": ")[2]
+            raise cannot_listen(settings.host, settings.http_port, "--http-port", cause) from error
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def _health(pipeline: Pipeline, _request: web.Request) -> web.Response:
+    if pipeline.catalogue.is_ready:
+        return web.Response(text="ready\n")
+    return web.Response(status=503, text="no model is ready\n")
+
+
+async def _live(_request: web.Request) -> web.Response:
+    return web.Response(text="alive\n")

@@ -1,0 +1,20 @@
+"""Every limit that the gateway puts on a client. docs/api.md lists them."""
+
+MAX_REQUEST_BYTES = 8 << 20
+MAX_ID_CHARS = 128
+MAX_MESSAGES = 16_384
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_LOGPROBS = 20
+MAX_TOKENIZE_TOKENS = 1_000_000
+MAX_ERROR_CHARS = 400
+INT32_MAX = 2**31 - 1
+# Temperature and repetition penalty scale float32 logits, which must stay finite.
+MAX_LOGIT_SCALE = 1e6
+# Work that waits inside one gateway, past which it refuses more.
+MAX_QUEUED_PROMPT_CHARS = 64 << 20
+MAX_QUEUED_SUBMIT_BYTES = 64 << 20
+# Connections or calls that have arrived and are yet to be picked up.
+BACKLOG = 8192

@@ -1,0 +1,181 @@
+"""The gateway's one stream to the scheduler."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import grpc
+import structlog
+
+from chairlift import wire
+from chairlift.errors import StartupError
+from chairlift.link.v1 import link_pb2
+from chairlift.link.v1.link_pb2_grpc import SchedulerServiceStub
+from chairlift.plan.v1.plan_pb2 import Logprobs, ModelInfo
+from chairlift.v1 import inference_pb2
+from gateway.errors import RequestError
+from gateway.events import FinishReason
+from gateway.limits import MAX_QUEUED_SUBMIT_BYTES
+from gateway.model import Model
+
+logger = structlog.get_logger()
+
+REDIAL_SECONDS = 0.05
+STATS_TIMEOUT_SECONDS = 2
+CHANNEL_OPTIONS = [
+    ("grpc.initial_reconnect_backoff_ms", 20),
+    ("grpc.max_reconnect_backoff_ms", 100),
+    # A scheduler that is restarted may come back under the same name at another address.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
+]
+STATUS_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
+FINISH_REASONS = {
+    inference_pb2.FINISH_REASON_STOP: FinishReason.STOP,
+    inference_pb2.FINISH_REASON_LENGTH: FinishReason.LENGTH,
+}
+
+
+class Listener(Protocol):
+    """Is told about one sequence, by plain calls from the task that reads the link."""
+
+    model: Model
+
+    def add_token(self, token_id: int, logprobs: Logprobs | None) -> None: ...
+    def finish(self, reason: FinishReason) -> None: ...
+    def fail(self, error: RequestError) -> None: ...
+
+
+def model_lost() -> RequestError:
+    return RequestError(
+        grpc.StatusCode.UNAVAILABLE, "the model went away: the server is stopping or recovering"
+    )
+
+
+class SchedulerLink:
+    def __init__(self, target: str) -> None:
+        self._target = target
+        self._channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+        self._stub = SchedulerServiceStub(self._channel)
+        self._listeners: dict[int, Listener] = {}
+        self._sequence_ids = itertools.count(1)
+        self._unsent = link_pb2.LinkRequest()
+        self._unsent_bytes = 0
+        self._has_unsent = asyncio.Event()
+
+    def submit(self, submit: link_pb2.Submit, listeners: Sequence[Listener]) -> list[int]:
+        """Adds a choice for each listener, and returns their sequence ids."""
+        if self._unsent_bytes > MAX_QUEUED_SUBMIT_BYTES:
+            raise RequestError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, "the scheduler is not keeping up with requests"
+            )
+        sequence_ids = [next(self._sequence_ids) for _ in listeners]
+        for index, sequence_id in enumerate(sequence_ids):
+            submit.choices.add(sequence_id=sequence_id, index=index)
+            self._listeners[sequence_id] = listeners[index]
+        self._unsent_bytes += submit.ByteSize()
+        self._send(submit=submit)
+        return sequence_ids
+
+    def cancel(self, sequence_id: int) -> None:
+        """Its listener hears nothing more. Harmless for a sequence that has ended."""
+        if self._listeners.pop(sequence_id, None):
+            self._send(cancel=sequence_id)
+
+    def pause(self, sequence_id: int) -> None:
+        self._send(pause=sequence_id)
+
+    def resume(self, sequence_id: int) -> None:
+        if sequence_id in self._listeners:
+            self._send(resume=sequence_id)
+
+    def fail_model(self, model: Model) -> None:
+        for listener in list(self._listeners.values()):
+            if listener.model is model:
+                listener.fail(model_lost())
+
+    async def stats(self) -> Sequence[link_pb2.ModelStats] | None:
+        """None when the scheduler does not answer."""
+        try:
+            response: link_pb2.GetStatsResponse = await self._stub.GetStats(
+                link_pb2.GetStatsRequest(), timeout=STATS_TIMEOUT_SECONDS
+            )
+        except grpc.aio.AioRpcError:
+            return None
+        return response.models
+
+    async def run(self, on_catalogue: Callable[[Sequence[ModelInfo]], None]) -> None:
+        """Keeps the link up for ever. While it is down, the catalogue is empty."""
+        while True:
+            logger.info("dialling the scheduler", address=self._target)
+            call = self._stub.Link(wait_for_ready=True)
+            reader = asyncio.create_task(self._read(call, on_catalogue))
+            writer = asyncio.create_task(self._write(call))
+            try:
+                await asyncio.wait((reader, writer), return_when=asyncio.FIRST_COMPLETED)
+                if writer.done():
+                    writer.result()
+                await reader
+            finally:
+                reader.cancel()
+                writer.cancel()
+                call.cancel()
+            logger.warning("lost the scheduler", address=self._target)
+            on_catalogue([])
+            self._take_unsent()  # It names sequences that ended with the stream.
+            await asyncio.sleep(REDIAL_SECONDS)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    def _send(self, **command: Any) -> None:
+        self._unsent.commands.add(**command)
+        self._has_unsent.set()
+
+    def _take_unsent(self) -> link_pb2.LinkRequest:
+        unsent, self._unsent, self._unsent_bytes = self._unsent, link_pb2.LinkRequest(), 0
+        self._has_unsent.clear()
+        return unsent
+
+    async def _write(self, call: Any) -> None:
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # The stream has ended.
+            while True:
+                await self._has_unsent.wait()
+                await call.write(self._take_unsent())
+
+    async def _read(self, call: Any, on_catalogue: Callable[[Sequence[ModelInfo]], None]) -> None:
+        with suppress(grpc.aio.AioRpcError):
+            async for response in call:
+                if response.HasField("outputs"):
+                    self._deliver(response.outputs)
+                elif response.catalogue.protocol_version == wire.PROTOCOL_VERSION:
+                    on_catalogue(response.catalogue.models)
+                else:
+                    raise StartupError(
+                        f"the scheduler speaks protocol {response.catalogue.protocol_version} and "
+                        f"this gateway {wire.PROTOCOL_VERSION}: run the same release of both"
+                    )
+
+    def _deliver(self, outputs: link_pb2.Outputs) -> None:
+        listeners = self._listeners
+        sequence_ids = wire.unpack(outputs.sequence_ids, "<i8").tolist()
+        token_ids = wire.unpack(outputs.token_ids).tolist()
+        logprobs: list[Logprobs | None] = [None] * len(token_ids)
+        for entry in outputs.logprobs:
+            logprobs[entry.index] = entry
+        for sequence_id, token_id, its_logprobs in zip(
+            sequence_ids, token_ids, logprobs, strict=True
+        ):
+            # Tokens that were on their way still arrive after a cancel.
+            if (listener := listeners.get(sequence_id)) is not None:
+                listener.add_token(token_id, its_logprobs)
+        for ended in outputs.ended:
+            if (listener := listeners.pop(ended.sequence_id, None)) is None:
+                continue
+            if ended.HasField("error"):
+                listener.fail(RequestError(STATUS_BY_NUMBER[ended.error.code], ended.error.message))
+            else:
+                listener.finish(FINISH_REASONS[ended.reason])

@@ -1,0 +1,54 @@
+"""Puts a gateway together, and runs it until it is told to stop or a part of it dies."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack
+
+import structlog
+
+from chairlift.settings import GatewaySettings
+from gateway.catalogue import Catalogue
+from gateway.grpc.server import grpc_server, report_readiness
+from gateway.http.server import http_server
+from gateway.link import SchedulerLink
+from gateway.pipeline import Pipeline
+from gateway.text.chat_template import read_template
+
+logger = structlog.get_logger()
+
+
+async def serve(settings: GatewaySettings) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    await run_gateway(settings, stopping)
+
+
+async def run_gateway(settings: GatewaySettings, stopping: asyncio.Event) -> None:
+    template = read_template(settings.chat_template) if settings.chat_template else None
+    link = SchedulerLink(settings.scheduler_address.for_gateways)
+    catalogue = Catalogue(template, on_loss=link.fail_model)
+    pipeline = Pipeline(catalogue, link)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(link.close)
+        health = await stack.enter_async_context(grpc_server(pipeline, settings))
+        await stack.enter_async_context(http_server(pipeline, settings))
+        logger.info(
+            "listening",
+            host=settings.host,
+            grpc_port=settings.grpc_port,
+            http_port=settings.http_port,
+        )
+        # Running generations are told why they end, before their connections close.
+        stack.callback(catalogue.offer, [])
+        tasks = [
+            asyncio.create_task(link.run(catalogue.offer)),
+            asyncio.create_task(catalogue.load_offered()),
+            asyncio.create_task(report_readiness(catalogue, health)),
+            asyncio.create_task(stopping.wait()),
+        ]
+        for task in tasks:
+            stack.callback(task.cancel)
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in ended:
+            task.result()
