@@ -4,7 +4,8 @@ import os
 import sys
 from typing import NoReturn
 
-ROLE_MODULES = {"gateway": "gateway", "scheduler": "scheduler_service", "worker": "gpu_worker"}
+# In the order that they are stopped: the scheduler is last, or the others would report losing it.
+ROLE_MODULES = {"gateway": "gateway", "worker": "gpu_worker", "scheduler": "scheduler_service"}
 
 
 def role_command(role: str) -> list[str]:
@@ -12,8 +13,10 @@ def role_command(role: str) -> list[str]:
 
 
 def role_environment() -> dict[str, str]:
-    # Without this, `python -m` would prefer a gateway.py or a torch/ in the current folder.
-    return {**os.environ, "PYTHONSAFEPATH": "1"}
+    # The hub draws its progress bars even into a file, between the lines of JSON.
+    defaults = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # Without PYTHONSAFEPATH, `python -m` would prefer a gateway.py in the current folder.
+    return {**defaults, **os.environ, "PYTHONSAFEPATH": "1"}
 
 
 def become_role(role: str, flags: list[str]) -> NoReturn:
