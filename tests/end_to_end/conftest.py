@@ -1,0 +1,41 @@
+"""One small server for most tests, with limits that they can reach."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.models import save_tiny_model
+from tests.support.server import Server
+
+LIMITS = {
+    "--max-model-len": 8192,
+    "--kv-cache-tokens": 4608,
+    "--max-num-batched-tokens": 64,
+    "--max-num-seqs": 32,
+    "--max-concurrent-requests": 40,
+}
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    oracle = save_tiny_model(folder, max_position_embeddings=LIMITS["--max-model-len"])
+    return SimpleNamespace(folder=folder, oracle=oracle)
+
+
+@pytest.fixture(scope="session")
+def shared_server(tiny):
+    flags = ["--served-model-name=tiny", "--dtype=float32", "--log-level=debug"]
+    flags += [f"{flag}={value}" for flag, value in LIMITS.items()]
+    # A second thread gains a tiny model nothing, and stalls each step on a busy machine.
+    with Server(tiny.folder, *flags, variables={"OMP_NUM_THREADS": "1"}) as server:
+        server.limits = LIMITS
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """Whatever a test does, it leaves no block in use and no traceback."""
+    yield shared_server
+    shared_server.wait_until_idle()
+    assert "Traceback" not in shared_server.logs
