@@ -74,7 +74,7 @@ class Sampler:
     def _set_row(self, join: Join) -> None:
         row, sampling, tables = join.row, join.sampling, self.tables
         self._floats[:, row] = [getattr(sampling, name) for name in FLOAT_SETTINGS]
-        # These settings leave only the likeliest token, and greedy settles a tie the same each time.
+        # These leave only the likeliest token, and greedy settles a tie the same each time.
         if (
             sampling.temperature < MIN_TEMPERATURE
             or sampling.top_k == 1

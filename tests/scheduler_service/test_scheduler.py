@@ -1,0 +1,181 @@
+import itertools
+from collections import defaultdict
+
+import pytest
+
+from chairlift.link.v1.link_pb2 import Choice, Command, Submit
+from chairlift.plan.v1.plan_pb2 import Logprobs
+from chairlift.wire import NO_TOKEN, pack, unpack
+from scheduler_service.core.scheduler import (
+    INTERNAL,
+    INVALID_ARGUMENT,
+    RESOURCE_EXHAUSTED,
+    UNAVAILABLE,
+    Scheduler,
+)
+from tests.support.simulation import FakeWorker, expected_output, model_info
+
+
+class Server:
+    def __init__(self, max_requests=100, **limits):
+        self.core = Scheduler(max_requests)
+        self.core.add_worker(model := model_info(**limits))
+        self.worker = FakeWorker(model)
+        self.ids = itertools.count()
+        self.submits, self.tokens, self.ended = {}, defaultdict(list), {}
+
+    def submit(self, prompt_len, max_tokens, gateway=0):
+        sequence_id = next(self.ids)
+        self.submits[sequence_id] = submit = Submit(
+            model="m",
+            prompt=pack([sequence_id + 1] * prompt_len),
+            choices=[Choice(sequence_id=sequence_id)],
+            max_tokens=max_tokens,
+        )
+        self.core.apply(gateway, Command(submit=submit))
+        self.collect()
+        return sequence_id
+
+    def step(self):
+        plan = self.core.next_plan("m")
+        if plan:
+            self.core.settle("m", self.worker.run(plan))
+            self.collect()
+        return plan
+
+    def collect(self):
+        for outputs in self.core.take_outputs().values():
+            ids, token_ids = unpack(outputs.sequence_ids, "<i8"), unpack(outputs.token_ids)
+            for sequence_id, token_id in zip(ids, token_ids, strict=True):
+                self.tokens[sequence_id].append(token_id)
+            self.ended |= {ended.sequence_id: ended for ended in outputs.ended}
+
+    def finish(self, *sequence_ids):
+        while self.step():
+            pass
+        for sequence_id in sequence_ids:
+            assert self.tokens[sequence_id] == expected_output(self.submits[sequence_id], 0)
+        assert self.stats.kv_cache_usage_perc == 0
+
+    @property
+    def stats(self):
+        return self.core.stats()[0]
+
+
+def test_a_short_request_passes_a_4000_token_generation():
+    server = Server(max_model_len=4096, num_blocks=2048)
+    long = server.submit(8, 4000)
+    for _ in range(50):
+        server.step()
+    short = server.submit(8, 10)
+    for _ in range(10):
+        server.step()
+    assert short in server.ended and long not in server.ended
+    assert len(server.tokens[long]) == 60
+
+
+def test_a_waiting_sequence_takes_a_freed_row_in_the_very_next_step():
+    server = Server(max_num_seqs=1)
+    first, second = server.submit(3, 2), server.submit(3, 2)
+    assert [len(server.step().joins) for _ in range(4)] == [1, 0, 1, 0]
+    server.finish(first, second)
+
+
+def test_one_budget_mixes_chunks_of_a_prompt_with_decoding():
+    server = Server(max_num_batched_tokens=8)
+    server.submit(2, 20)
+    server.step()
+    server.submit(17, 2)
+    shares = [unpack(server.step().num_tokens).tolist() for _ in range(4)]
+    assert shares == [[1, 7], [1, 7], [1, 3], [1, 1]]
+
+
+def test_block_tables_grow_one_block_at_a_time():
+    server = Server(block_size=4)
+    server.submit(3, 8)
+    assert [len(unpack(server.step().block_ids)) for _ in range(8)] == [1, 0, 1, 0, 0, 0, 1, 0]
+
+
+def test_the_newest_is_preempted_and_rejoins_with_its_output_kept_apart():
+    server = Server(num_blocks=4)
+    old, new = server.submit(4, 10), server.submit(4, 10)
+    joins = [join for plan in iter(server.step, None) for join in plan.joins]
+    assert len(joins) == 3 and server.stats.num_preemptions_total == 1
+    assert joins[2].prompt == server.submits[new].prompt
+    assert unpack(joins[2].output).tolist() == server.tokens[new][:5]
+    server.finish(old, new)
+    assert (server.stats.prompt_tokens_total, server.stats.generation_tokens_total) == (8, 20)
+
+
+@pytest.mark.parametrize(("seconds", "num_plans"), [(0.001, 2), (1.0, 1)])
+def test_the_next_plan_leaves_early_only_when_steps_are_short(seconds, num_plans):
+    server = Server()
+    server.submit(2, 10)
+    server.core.settle("m", server.worker.run(server.core.next_plan("m"), seconds))
+    assert len(list(iter(lambda: server.core.next_plan("m"), None))) == num_plans
+
+
+def test_a_request_that_can_never_fit_the_pool_is_refused_and_blocks_nobody():
+    server = Server(num_blocks=4)
+    too_big, fits = server.submit(10, 7), server.submit(10, 6)
+    assert server.ended[too_big].error.code == INVALID_ARGUMENT
+    assert "16 tokens" in server.ended[too_big].error.message
+    server.finish(fits)
+
+
+def test_requests_past_the_limit_are_refused_until_one_ends():
+    server = Server(max_requests=1)
+    first, refused = server.submit(2, 2), server.submit(2, 2)
+    assert server.ended[refused].error.code == RESOURCE_EXHAUSTED
+    server.finish(first)
+    server.finish(server.submit(2, 2))
+
+
+@pytest.mark.parametrize("steps", range(14))
+def test_a_cancel_at_any_step_leaks_nothing(steps):
+    server = Server(num_blocks=5, max_num_batched_tokens=4)
+    bystander, cancelled = server.submit(5, 9), server.submit(6, 6)
+    for _ in range(steps):
+        server.step()
+    in_flight = server.core.next_plan("m")
+    server.core.apply(0, Command(cancel=cancelled))
+    received = list(server.tokens[cancelled])
+    fresh = server.submit(3, 3)
+    server.core.settle("m", server.worker.run(in_flight))
+    server.collect()
+    server.finish(bystander, fresh)
+    assert server.tokens[cancelled] == received
+
+
+def test_a_row_with_no_finite_logits_fails_alone():
+    server = Server()
+    broken, bystander = server.submit(2, 5), server.submit(2, 5)
+    result = server.worker.run(server.core.next_plan("m"))
+    result.token_ids = pack([NO_TOKEN]) + result.token_ids[4:]
+    server.core.settle("m", result)
+    server.finish(bystander)
+    assert server.ended[broken].error.code == INTERNAL and not server.tokens[broken]
+
+
+def test_logprobs_follow_their_tokens_to_each_gateway():
+    server = Server()
+    for gateway in (0, 1, 1):
+        server.submit(2, 5, gateway)
+    result = server.worker.run(server.core.next_plan("m"))
+    result.logprobs.append(Logprobs(index=2, logprob=-1.5))
+    server.core.settle("m", result)
+    outputs = server.core.take_outputs()
+    assert not outputs[0].logprobs
+    assert list(outputs[1].logprobs) == [Logprobs(index=1, logprob=-1.5)]
+
+
+def test_a_lost_worker_fails_its_requests_and_a_new_one_serves():
+    server = Server(max_num_seqs=1)
+    running, waiting = server.submit(2, 5), server.submit(2, 5)
+    server.step()
+    server.core.remove_worker("m")
+    late = server.submit(2, 5)
+    assert {server.ended[i].error.code for i in (running, waiting, late)} == {UNAVAILABLE}
+    assert not server.core.catalogue().models
+    server.core.add_worker(server.worker.model)
+    server.finish(server.submit(2, 5))
