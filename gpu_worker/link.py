@@ -22,7 +22,7 @@ class Link:
     """
 
     def __init__(self, address: SchedulerAddress, model: ModelInfo) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.linger = 0
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.ipv6 = "[" in address.for_workers

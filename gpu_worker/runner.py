@@ -32,10 +32,11 @@ class Runner:
         started = time.perf_counter()
         self._sampler.join(plan.joins)
         columns = self._rows.apply(plan)
+        tensors = (torch.from_numpy(c.astype(np.int32)).to(self._kernels.device) for c in columns)
         (
             token_ids, positions, slots, query_starts, context_lens, rows,
             sampled_tokens, sampled_rows, sampled_positions, table_cells, table_values,
-        ) = (torch.from_numpy(c.astype(np.int32)).to(self._kernels.device) for c in columns)  # fmt: skip
+        ) = tensors  # fmt: skip
         self._block_tables.view(-1)[table_cells] = table_values
         step = Step(positions, slots, query_starts, context_lens, rows, self._block_tables)
         tables = self._sampler.tables

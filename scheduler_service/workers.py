@@ -32,7 +32,7 @@ class Workers:
         self._on_catalogue_change = on_catalogue_change
         self._models: dict[bytes, str] = {}  # By the identity that ZeroMQ gave each connection.
         self._may_have_messages = asyncio.Event()
-        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.router_mandatory = True
         self._socket.linger = 0
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
@@ -63,7 +63,7 @@ class Workers:
 
     async def _receive(self) -> None:
         while True:
-            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
                 identity, *frames = self._socket.recv_multipart()
                 self._handle(identity, frames[0])
                 self._flush()

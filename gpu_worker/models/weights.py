@@ -1,5 +1,6 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -26,7 +27,7 @@ class Checkpoint:
         # Where there is an index, it decides: folders often hold stray files beside the shards.
         shard_of: dict[str, str] = files.read_json(INDEX).get("weight_map", {})
         names = sorted(set(shard_of.values())) or ["model.safetensors"]
-        self._paths = {}
+        self._paths: dict[str, Path] = {}
         for shard, path in zip(names, files.require(*names), strict=True):
             try:
                 with _open(path) as file:
@@ -70,5 +71,5 @@ class RandomWeights:
         return []
 
 
-def _open(path: object) -> Any:
+def _open(path: Path) -> Any:
     return safe_open(str(path), framework="pt")

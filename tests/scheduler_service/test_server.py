@@ -1,4 +1,4 @@
-"""The scheduler's sockets, with the worker's real link on one side and a gRPC client on the other."""
+"""The scheduler's sockets, between the worker's real link and a gRPC client."""
 
 import asyncio
 import contextlib
@@ -83,8 +83,12 @@ async def test_a_lost_gateway_frees_its_blocks(stack):
         await asyncio.to_thread(link.receive)
         assert (await stack.stub.GetStats(GetStatsRequest())).models[0].kv_cache_usage_perc > 0
         stack.stream.cancel()
-        while (await stack.stub.GetStats(GetStatsRequest())).models[0].kv_cache_usage_perc:
-            await asyncio.sleep(0.01)  # noqa: ASYNC110
+        for _ in range(1000):
+            (stats,) = (await stack.stub.GetStats(GetStatsRequest())).models
+            if stats.num_requests_running == 0:
+                break
+            await asyncio.sleep(0.01)
+        assert stats.kv_cache_usage_perc == 0
 
 
 async def test_the_worker_notices_a_lost_scheduler(stack):

@@ -197,7 +197,7 @@ class Simulation:
 
 def simulate(num_steps, steps_a_server=500):
     seen = Counter()
-    for seed in itertools.count():
-        if seen["steps"] >= num_steps:
-            return seen
-        Simulation(seed, seen).run(steps_a_server)
+    seeds = itertools.count()
+    while seen["steps"] < num_steps:
+        Simulation(next(seeds), seen).run(steps_a_server)
+    return seen

@@ -27,7 +27,7 @@ def attend(
     for thread in prange(num_threads):
         _attend_share(
             queries, keys, values, query_starts, context_lens, rows, block_tables, window, out,
-            np.int64(thread), num_threads,
+            thread, num_threads,
         )  # fmt: skip
 
 
@@ -67,7 +67,7 @@ def _attend_share(
             # A query's number is its token's * group + its head's place in the group.
             for first in range(0, num_tokens * group, TILE_ROWS):
                 turn += 1
-                if turn % num_threads != thread:
+                if turn % num_threads != np.int64(thread):
                     continue
                 count = min(TILE_ROWS, num_tokens * group - first)
                 first_block = max(0, num_cached + first // group + 1 - reach) // block_size
