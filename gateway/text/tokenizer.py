@@ -14,6 +14,8 @@ from gateway.text.detokenizer import Pieces
 
 # Ordinary text has fewer characters a token than this.
 GENEROUS_CHARS_PER_TOKEN = 8
+# Each token takes hundreds of bytes while it is made, and a text can be all one-character tokens.
+MAX_FIRST_TRY_CHARS = 1 << 20
 # Cutting a text short can split its last token into more, but never into this many more.
 CUT_MARGIN_TOKENS = 1024
 
@@ -51,7 +53,7 @@ class Tokenizer:
 
     def _encode(self, text: str, limit: int, add_special_tokens: bool) -> list[int] | None:
         ceiling = limit + CUT_MARGIN_TOKENS
-        num_chars = ceiling * GENEROUS_CHARS_PER_TOKEN
+        num_chars = min(ceiling * GENEROUS_CHARS_PER_TOKEN, MAX_FIRST_TRY_CHARS)
         while True:
             # Unlike `encode`, the batch call releases the GIL.
             [encoding] = self._tokenizer.encode_batch_fast(

@@ -1,0 +1,83 @@
+"""A real gRPC server that speaks link.proto, and says only what a test tells it to."""
+
+import asyncio
+
+import grpc
+
+from chairlift import wire
+from chairlift.link.v1 import link_pb2, link_pb2_grpc
+from chairlift.v1 import inference_pb2 as api
+
+
+class FakeScheduler:
+    def __init__(self, target, models=()):
+        self.target = target
+        self.models = list(models)
+        self.protocol_version = wire.PROTOCOL_VERSION
+        self.stats = []
+        self.commands = {kind: asyncio.Queue() for kind in ("submit", "cancel", "pause", "resume")}
+        self._responses = asyncio.Queue()
+        self._server = None
+
+    async def start(self):
+        self._server = grpc.aio.server()
+        link_pb2_grpc.add_SchedulerServiceServicer_to_server(self, self._server)
+        self._server.add_insecure_port(self.target)
+        await self._server.start()
+
+    async def stop(self):
+        if self._server:
+            await self._server.stop(None)
+
+    async def next(self, kind):
+        """The gateway's next command of one kind. The limit only keeps a failure from hanging."""
+        return await asyncio.wait_for(self.commands[kind].get(), 30)
+
+    async def next_sequence(self):
+        [choice] = (await self.next("submit")).choices
+        return choice.sequence_id
+
+    def offer(self, *models):
+        self.models = list(models)
+        catalogue = link_pb2.Catalogue(models=models, protocol_version=self.protocol_version)
+        self._responses.put_nowait(link_pb2.LinkResponse(catalogue=catalogue))
+
+    def emit(self, sequence_id, token_ids=(), end=None, logprobs=()):
+        """One step's outputs. `end` is a FinishReason or an Error."""
+        outputs = link_pb2.Outputs(
+            sequence_ids=wire.pack([sequence_id] * len(token_ids), "<i8"),
+            token_ids=wire.pack(token_ids),
+            logprobs=logprobs,
+        )
+        if end is not None:
+            outcome = "error" if isinstance(end, api.Error) else "reason"
+            outputs.ended.add(sequence_id=sequence_id, **{outcome: end})
+        self._responses.put_nowait(link_pb2.LinkResponse(outputs=outputs))
+
+    async def answer(self, token_ids, end=api.FINISH_REASON_LENGTH):
+        """Gives every choice of the next request these tokens, one a step, and returns it."""
+        submit = await self.next("submit")
+        for choice in reversed(submit.choices):
+            for token_id in token_ids[:-1]:
+                self.emit(choice.sequence_id, [token_id])
+            self.emit(choice.sequence_id, token_ids[-1:], end)
+        return submit
+
+    async def Link(self, _requests, context):
+        self._responses = asyncio.Queue()
+        self.offer(*self.models)
+        reader = asyncio.create_task(self._read(context))
+        try:
+            while True:
+                await context.write(await self._responses.get())
+        finally:
+            reader.cancel()
+
+    async def GetStats(self, _request, _context):
+        return link_pb2.GetStatsResponse(models=self.stats)
+
+    async def _read(self, context):
+        while (request := await context.read()) is not grpc.aio.EOF:
+            for command in request.commands:
+                kind = command.WhichOneof("kind")
+                self.commands[kind].put_nowait(getattr(command, kind))
