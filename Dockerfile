@@ -2,7 +2,6 @@ FROM python:3.11-slim-bookworm
 
 # cpu or cuda.
 ARG TORCH_BUILD=cpu
-ARG TORCH_CPU_INDEX
 
 # Numba's threads come from OpenMP. Triton compiles its launchers with a C compiler at run time.
 RUN apt-get update \
@@ -20,7 +19,7 @@ RUN useradd --create-home --uid 10001 chairlift \
     && install -d -o chairlift -g chairlift -m 700 /cache /run/chairlift
 USER 10001
 WORKDIR /home/chairlift
-ENV HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/triton
+ENV XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
 
 EXPOSE 8000 50051
 ENTRYPOINT ["chairlift"]

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +62,11 @@ class ModelFiles:
 def _download(repository: str, revision: str | None, names: Collection[str]) -> Path:
     # Imported here because it is slow to import, and a folder does not need it.
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
+    # Only weights take long enough for a progress bar, and it must not land among JSON logs.
+    quiet = names == SMALL_FILES or not sys.stderr.isatty()
+    (disable_progress_bars if quiet else enable_progress_bars)()
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(names)))
     except (OSError, errors.HFValidationError) as error:

@@ -23,10 +23,12 @@ class Link:
 
     def __init__(self, address: SchedulerAddress, model: ModelInfo) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.linger = 0
-        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
-        self._socket.ipv6 = "[" in address.for_workers
-        self._disconnections = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._socket.set(zmq.LINGER, 0)
+        self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.set(zmq.IPV6, "[" in address.for_workers)
+        self._disconnections: zmq.Socket[bytes] = self._socket.get_monitor_socket(
+            zmq.EVENT_DISCONNECTED
+        )
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._disconnections, zmq.POLLIN)

@@ -33,10 +33,10 @@ class Workers:
         self._models: dict[bytes, str] = {}  # By the identity that ZeroMQ gave each connection.
         self._may_have_messages = asyncio.Event()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self._socket.router_mandatory = True
-        self._socket.linger = 0
-        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
-        self._socket.ipv6 = "[" in address.for_workers
+        self._socket.set(zmq.ROUTER_MANDATORY, True)
+        self._socket.set(zmq.LINGER, 0)
+        self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.set(zmq.IPV6, "[" in address.for_workers)
         try:
             self._socket.bind(address.for_workers)
         except zmq.ZMQError as error:
@@ -50,11 +50,11 @@ class Workers:
     async def run(self) -> None:
         # Watching the descriptor directly spares the futures that zmq.asyncio makes per message.
         loop = asyncio.get_running_loop()
-        loop.add_reader(self._socket.fd, self._may_have_messages.set)
+        loop.add_reader(self._socket.fileno(), self._may_have_messages.set)
         try:
             await asyncio.gather(self._receive(), self._probe())
         finally:
-            loop.remove_reader(self._socket.fd)
+            loop.remove_reader(self._socket.fileno())
 
     def send_plans(self) -> None:
         for identity, model in list(self._models.items()):
@@ -63,7 +63,7 @@ class Workers:
 
     async def _receive(self) -> None:
         while True:
-            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
+            while int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
                 identity, *frames = self._socket.recv_multipart()
                 self._handle(identity, frames[0])
                 self._flush()

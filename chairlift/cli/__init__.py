@@ -12,8 +12,6 @@ from chairlift.cli.terminal import CommandError, print_error
 
 
 def main() -> int:
-    # gRPC's C core writes routine notes straight to standard error, in a format of its own.
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if len(sys.argv) > 1 and sys.argv[1] in ROLE_MODULES:
         become_role(sys.argv[1], sys.argv[2:])
     arguments = build_parser().parse_args()

@@ -13,10 +13,8 @@ def role_command(role: str) -> list[str]:
 
 
 def role_environment() -> dict[str, str]:
-    # The hub draws its progress bars even into a file, between the lines of JSON.
-    defaults = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # Without PYTHONSAFEPATH, `python -m` would prefer a gateway.py in the current folder.
-    return {**defaults, **os.environ, "PYTHONSAFEPATH": "1"}
+    return {**os.environ, "PYTHONSAFEPATH": "1"}
 
 
 def become_role(role: str, flags: list[str]) -> NoReturn:

@@ -58,9 +58,9 @@ def _blend(frequencies: Tensor, factor: float, stretch: Tensor) -> Tensor:
 
 
 def _llama3_stretch(frequencies: Tensor, rope: Parameters) -> Tensor:
-    turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+    turns: Tensor = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
     few, many = float(rope["low_freq_factor"]), float(rope["high_freq_factor"])
-    return (turns - many) / -max(many - few, 1e-6)
+    return (many - turns) / max(many - few, 1e-6)
 
 
 def _yarn_stretch(head_dim: int, rope: Parameters) -> Tensor:

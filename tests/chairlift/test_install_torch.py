@@ -7,13 +7,14 @@ import pytest
 from tests.support.server import ROOT
 
 CPU = "--no-deps torch==2.13.0+cpu"
+THROUGH_UV = "-m uv pip install -q --python python --no-deps --torch-backend cpu torch==2.13.0"
 
 
 @pytest.mark.parametrize(
     ("system", "has_gpu", "pip_succeeds", "build", "asked"),
     [
         ("Linux", False, "true", "", [CPU]),
-        ("Linux", False, '[ "$7" = --index-url ]', "", [CPU, f"{CPU} --index-url mirror"]),
+        ("Linux", False, '[ "$5" != --no-deps ]', "", [CPU, "uv", THROUGH_UV]),
         ("Linux", True, "true", "", ["torch==2.13.0"]),
         ("Linux", True, "true", "cpu", [CPU]),
         ("Linux", False, "true", "cuda", ["torch==2.13.0"]),
@@ -29,7 +30,7 @@ def test_the_build_suits_the_machine(tmp_path, system, has_gpu, pip_succeeds, bu
     for name, body in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    variables = {"PATH": str(tmp_path), "TORCH_BUILD": build, "TORCH_CPU_INDEX": "mirror"}
+    variables = {"PATH": str(tmp_path), "TORCH_BUILD": build}
     command = ["/bin/sh", ROOT / "scripts/install-torch.sh", "python"]
     subprocess.run(command, cwd=tmp_path, env=variables, check=True)
     calls = (tmp_path / "calls").read_text().splitlines()

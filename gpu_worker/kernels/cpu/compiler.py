@@ -11,13 +11,14 @@ import numpy.typing as npt
 import torch
 
 from gpu_worker.host import cache_folder
+from gpu_worker.kernels import reference_sampling
 
 Array = npt.NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba notices a change in a kernel's own file, and not in the files that it calls.
-_sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-_digest = hashlib.sha256(b"".join(p.read_bytes() for p in _sources if p.parent.name != "gpu"))
+_sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(reference_sampling.__file__)]
+_digest = hashlib.sha256(b"".join(path.read_bytes() for path in _sources))
 numba.config.CACHE_DIR = str(cache_folder() / "numba" / _digest.hexdigest()[:16])
 # With OpenMP, these kernels and torch share one set of threads.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
