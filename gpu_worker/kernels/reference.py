@@ -6,19 +6,50 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from chairlift.errors import StartupError
 from gpu_worker.kernels.inputs import KVCache, Rotary, SamplingTables, Step
 from gpu_worker.kernels.reference_sampling import sample
 
 Linear = Callable[[Tensor], Tensor]
 
+FLOAT8 = torch.float8_e4m3fn
+FLOAT8_MAX = torch.finfo(FLOAT8).max
+FIRST_FLOAT8_ARCH = 89
+# The least scale of a quantized row, so that a row of zeros can be divided by it.
+MIN_SCALE = 1e-20
+
 
 class Kernels:
-    """Holds weights and the KV cache in `dtype`. Subclasses replace operations one by one."""
+    """Holds weights in `dtype`. Subclasses replace operations one by one."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    # A step of each of these (tokens, sequences), live or all padding, and one call of `sample`
+    # compile every variant that a model can need.
+    warm_up_shapes: tuple[tuple[int, int], ...] = ((1, 1),)
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
+        if self.cache_dtype == FLOAT8:
+            self.require_float8("--kv-cache-dtype fp8")
+
+    @property
+    def arch(self) -> int:
+        """90 for sm_90, and 0 without a GPU."""
+        if self.device.type != "cuda":
+            return 0
+        major, minor = torch.cuda.get_device_capability(self.device)
+        return 10 * major + minor
+
+    def require_float8(self, flag: str) -> None:
+        if 0 < self.arch < FIRST_FLOAT8_ARCH:
+            raise StartupError(
+                f"{flag} needs a GPU of sm_{FIRST_FLOAT8_ARCH} or later, and this one is "
+                f"sm_{self.arch}. Leave the flag out."
+            )
 
     def make_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Takes a checkpoint's [out, in] weight, in any type and on any device."""
@@ -28,7 +59,7 @@ class Kernels:
 
     def make_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         shape = (blocks, kv_heads, block_size, head_dim)
-        keys = torch.empty(shape, device=self.device, dtype=self.dtype)
+        keys = torch.empty(shape, device=self.device, dtype=self.cache_dtype)
         return KVCache(keys, torch.empty_like(keys))
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -56,8 +87,8 @@ class Kernels:
 
         live = step.slots >= 0
         blocks, offsets = step.slots[live] // block_size, step.slots[live] % block_size
-        cache.keys[blocks, :, offsets] = rotate(keys, rotary.key_norm)[live].to(cache.keys.dtype)
-        cache.values[blocks, :, offsets] = values[live].to(cache.values.dtype)
+        for pool, new in zip(cache, (rotate(keys, rotary.key_norm), values), strict=True):
+            pool[blocks, :, offsets] = _narrow(new[live], pool.dtype)
         return rotate(queries, rotary.query_norm).to(qkv.dtype)
 
     def attend(self, queries: Tensor, cache: KVCache, step: Step, window: int) -> Tensor:
@@ -90,6 +121,10 @@ class Kernels:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (F.silu(gate) * up).to(gate_up.dtype)
 
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row in float8, and the float32 scales [rows, 1] that restore them."""
+        return quantize_rows(x)
+
     def sample(
         self, logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables
     ) -> Tensor:
@@ -99,6 +134,16 @@ class Kernels:
         token will have in its sequence. Row -1 is padding, and changes nothing.
         """
         return sample(logits, rows, positions, tables)
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = (x.abs().amax(1, keepdim=True).float() / FLOAT8_MAX).clamp_min(MIN_SCALE)
+    return _narrow(x / scales, FLOAT8), scales
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # Some releases of torch turn what float8 cannot hold into NaN.
+    return (x.clamp(-FLOAT8_MAX, FLOAT8_MAX) if dtype == FLOAT8 else x).to(dtype)
 
 
 def _normalize(x: Tensor, eps: float) -> Tensor:

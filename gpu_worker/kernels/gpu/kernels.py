@@ -16,8 +16,7 @@ from gpu_worker.kernels.gpu.tilings import PREFILL_TOKENS, choose_tiling, curren
 from gpu_worker.kernels.inputs import KVCache, Rotary, Step
 from gpu_worker.kernels.reference import Kernels
 
-# A step of each of these (tokens, sequences), live or all padding, compiles every variant that a
-# model can need.
+# One for each of attention's tilings.
 WARM_UP_SHAPES = ((1, 1), (2, 1), (PREFILL_TOKENS, 1))
 
 MAX_HEAD_DIM = 256
@@ -30,9 +29,17 @@ COMPILER_OPTIONS = {"enable_fp_fusion": True}
 class TritonKernels(Kernels):
     """Runs on the current CUDA device, or on the CPU after `interpreter.use_interpreter()`."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    warm_up_shapes = WARM_UP_SHAPES
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
+    ) -> None:
         self.hardware = current_hardware()
+        super().__init__(device, dtype, cache_dtype)
+
+    @property
+    def arch(self) -> int:
+        return self.hardware.arch
 
     def make_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         if head_dim > MAX_HEAD_DIM:
