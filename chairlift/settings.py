@@ -48,6 +48,12 @@ class WorkerSettings(RoleSettings):
         "the type of the weights and the KV cache; auto follows the checkpoint",
         default="auto",
     )
+    quantization: str | None = setting(
+        one_of("fp8"), "compute the layers' matmuls in 8 bits", default=None
+    )
+    kv_cache_dtype: str = setting(
+        one_of("auto", "fp8"), "the type of the KV cache; auto follows --dtype", default="auto"
+    )
     kernels: str = setting(
         one_of("auto", "triton", "torch"),
         "torch runs the slow reference operations; triton on a CPU runs in the interpreter",

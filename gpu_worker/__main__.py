@@ -14,14 +14,14 @@ def work(settings: WorkerSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Imported here so that --help and a mistyped flag do not wait for torch.
     from gpu_worker.loading import load_runner
+    from gpu_worker.loop import run_steps
 
     runner = load_runner(settings)
     gc.freeze()  # Collections in the step loop then skip all that torch has imported.
     while True:
         with contextlib.closing(Link(settings.scheduler_address, runner.model)) as link:
             try:
-                while True:
-                    link.send(runner.run(link.receive()))
+                run_steps(link, runner)
             except ConnectionError as error:
                 structlog.get_logger().warning("reconnecting", cause=str(error))
 

@@ -42,10 +42,13 @@ class Link:
         self._disconnections.close()
         self._socket.close()
 
-    def receive(self) -> Plan:
-        """Waits for the next plan. Raises ConnectionError where the rows can no longer be right."""
-        while True:
-            if self._disconnections in dict(self._poller.poll()):
+    def receive(self, wait_ms: int | None = None) -> Plan | None:
+        """The next plan, if it comes in time. With no limit, waits for it.
+
+        Raises ConnectionError where the worker's rows can no longer be right.
+        """
+        while ready := dict(self._poller.poll(wait_ms)):
+            if self._disconnections in ready:
                 raise ConnectionError("the scheduler disconnected")
             message = SchedulerMessage.FromString(self._socket.recv())
             if message.HasField("refusal"):
@@ -55,6 +58,7 @@ class Link:
                     raise ConnectionError(f"plan {self._next_step} was lost")
                 self._next_step += 1
                 return message.plan
+        return None
 
     def send(self, result: Result) -> None:
         self._socket.send(WorkerMessage(result=result).SerializeToString())

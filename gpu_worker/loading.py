@@ -8,16 +8,19 @@ import torch
 
 from chairlift.errors import StartupError
 from chairlift.model_files import ModelFiles
-from chairlift.plan.v1.plan_pb2 import Join, ModelInfo, Plan, Sampling
+from chairlift.plan.v1.plan_pb2 import ModelInfo
 from chairlift.settings import WorkerSettings
-from chairlift.wire import pack
+from gpu_worker import memory
+from gpu_worker.device import Device, open_device
 from gpu_worker.kernels.reference import Kernels
-from gpu_worker.memory import count_blocks
 from gpu_worker.models.config import ModelConfig, parse_config
-from gpu_worker.models.decoder import Decoder
+from gpu_worker.models.decoder import Decoder, MakeLinear
 from gpu_worker.models.rope import context_limit
 from gpu_worker.models.weights import Checkpoint, RandomWeights, Weights
+from gpu_worker.quantization.fp8 import fp8_linears
 from gpu_worker.runner import Runner
+from gpu_worker.self_check import check_once
+from gpu_worker.trials import warm_up
 
 log = structlog.get_logger()
 
@@ -26,24 +29,68 @@ class Limits(NamedTuple):
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
+    gap_seconds: float
 
 
-DEFAULT_LIMITS = {
-    # A CPU is at full speed by 256 tokens, and a longer step only stalls the running streams.
-    "cpu": Limits(max_num_seqs=64, max_num_batched_tokens=256, block_size=32),
-    "cuda": Limits(max_num_seqs=256, max_num_batched_tokens=8192, block_size=16),
-}
+# A CPU is at full speed by 256 tokens, and a longer step only stalls the running streams.
+CPU_LIMITS = Limits(max_num_seqs=64, max_num_batched_tokens=256, block_size=32, gap_seconds=5e-4)
+GPU_LIMITS = Limits(max_num_seqs=256, max_num_batched_tokens=2048, block_size=16, gap_seconds=2e-3)
+LARGE_GPU_LIMITS = GPU_LIMITS._replace(max_num_seqs=1024, max_num_batched_tokens=4096)
+LARGE_GPU_BYTES = 70 << 30
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def load_runner(settings: WorkerSettings) -> Runner:
+def load_runner(settings: WorkerSettings, device: Device | None = None) -> Runner:
     started = time.perf_counter()
-    device = _choose_device(settings.device)
+    try:
+        runner = _load(settings, device or open_device(settings.device))
+    except torch.OutOfMemoryError as error:
+        raise memory.out_of_memory(error) from error
+    log.info(
+        "loaded",
+        seconds=round(time.perf_counter() - started, 1),
+        max_model_len=runner.model.max_model_len,
+        kv_cache_tokens=runner.model.num_blocks * runner.model.block_size,
+    )
+    return runner
+
+
+def _load(settings: WorkerSettings, device: Device) -> Runner:
     files = ModelFiles.locate(settings.model, settings.revision)
     config = parse_config(files.read_json("config.json"))
-    kernels = _make_kernels(settings.kernels, device, _choose_dtype(settings.dtype, config, device))
-    defaults = DEFAULT_LIMITS[device.type]
-    model = ModelInfo(
+    model = _describe(settings, files, config, device)
+    dtype = _choose_dtype(settings.dtype, config, device.torch)
+    on_triton = settings.kernels == "triton" or (
+        settings.kernels == "auto" and device.torch.type != "cpu"
+    )
+    kernels = _make_kernels(settings, on_triton, device.torch, dtype)
+    quantize: MakeLinear | None = fp8_linears(kernels) if settings.quantization else None
+    memory.check_weights_fit(settings, config, dtype, device)
+    log.info("loading", model=model.name, device=device.torch.type, dtype=str(dtype))
+    weights: Weights = (
+        RandomWeights(device.torch, dtype)
+        if settings.load_format == "dummy"
+        else Checkpoint(files, device.torch)
+    )
+    make_linear = quantize or kernels.make_linear
+    decoder = Decoder(config, weights, kernels, make_linear, model.max_model_len)
+    log.info("warming up", note="the first start compiles kernels, and later ones reuse them")
+    model.num_blocks = memory.count_blocks(settings, model, decoder, device)
+    # The reference operations read tensors on the host, which a graph cannot hold.
+    runner = Runner(decoder, model, device, use_graphs=on_triton and device.has_graphs)
+    warm_up(runner)
+    if on_triton:
+        check_once(runner, quantize)
+    return runner
+
+
+def _describe(
+    settings: WorkerSettings, files: ModelFiles, config: ModelConfig, device: Device
+) -> ModelInfo:
+    defaults = CPU_LIMITS if device.torch.type == "cpu" else GPU_LIMITS
+    if device.torch.type == "cuda" and torch.cuda.mem_get_info()[1] >= LARGE_GPU_BYTES:
+        defaults = LARGE_GPU_LIMITS
+    return ModelInfo(
         name=settings.served_model_name or settings.model,
         source=files.source,
         revision=files.revision,
@@ -52,33 +99,8 @@ def load_runner(settings: WorkerSettings) -> Runner:
         max_num_seqs=settings.max_num_seqs or defaults.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or defaults.max_num_batched_tokens,
         block_size=settings.block_size or defaults.block_size,
+        gap_seconds=defaults.gap_seconds,
     )
-    log.info("loading", model=model.name, device=device.type, dtype=str(kernels.dtype))
-    weights: Weights = (
-        RandomWeights(device, kernels.dtype)
-        if settings.load_format == "dummy"
-        else Checkpoint(files)
-    )
-    decoder = Decoder(config, weights, kernels, model.max_model_len)
-    model.num_blocks = count_blocks(settings, model, decoder)
-    runner = Runner(decoder, model)
-    log.info("warming up", note="the first start compiles kernels, and later ones reuse them")
-    _warm_up(runner)
-    log.info(
-        "loaded",
-        seconds=round(time.perf_counter() - started, 1),
-        max_model_len=model.max_model_len,
-        kv_cache_tokens=model.num_blocks * model.block_size,
-    )
-    return runner
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
@@ -86,7 +108,7 @@ def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch
         return DTYPES[name]
     stored = DTYPES.get(config.dtype, torch.float32)
     # A GPU's matrix units are many times faster on 16 bits.
-    return torch.bfloat16 if device.type == "cuda" and stored == torch.float32 else stored
+    return torch.bfloat16 if device.type != "cpu" and stored == torch.float32 else stored
 
 
 def _choose_max_model_len(asked: int | None, config: ModelConfig) -> int:
@@ -96,34 +118,24 @@ def _choose_max_model_len(asked: int | None, config: ModelConfig) -> int:
     return asked or limit
 
 
-def _make_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def _make_kernels(
+    settings: WorkerSettings, on_triton: bool, device: torch.device, dtype: torch.dtype
+) -> Kernels:
+    cache_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else None
     # Each compiler is slow to import, and only one is needed.
-    if name == "torch":
-        return Kernels(device, dtype)
-    if device.type == "cpu":
-        if name == "auto":
-            from gpu_worker.kernels.cpu.kernels import CpuKernels
+    if on_triton:
+        if device.type == "cpu":
+            from gpu_worker.kernels.gpu.interpreter import use_interpreter
 
-            return CpuKernels(device, dtype)
-        from gpu_worker.kernels.gpu.interpreter import use_interpreter
+            use_interpreter()
+        from gpu_worker.kernels.gpu.kernels import TritonKernels
 
-        use_interpreter()
-    from gpu_worker.kernels.gpu.kernels import TritonKernels
+        return TritonKernels(device, dtype, cache_dtype)
+    if settings.kernels == "torch":
+        return Kernels(device, dtype, cache_dtype)
+    if cache_dtype or settings.quantization:
+        flag = "--kv-cache-dtype" if cache_dtype else "--quantization"
+        raise StartupError(f"{flag} fp8 needs a GPU of sm_89 or later")
+    from gpu_worker.kernels.cpu.kernels import CpuKernels
 
-    return TritonKernels(device, dtype)
-
-
-def _warm_up(runner: Runner) -> None:
-    """One token through every kernel, so that no request waits for a compiler."""
-    zero = pack([0])
-    join = Join(prompt=zero, sampling=Sampling(repetition_penalty=1))
-    runner.run(
-        Plan(
-            joins=[join],
-            block_rows=zero,
-            block_indices=zero,
-            block_ids=zero,
-            rows=zero,
-            num_tokens=pack([1]),
-        )
-    )
+    return CpuKernels(device, dtype)

@@ -1,39 +1,123 @@
-"""How large the KV pool can be."""
+"""Whether a model fits, and how large its KV pool can be."""
+
+import copy
+import gc
+import math
 
 import torch
 
 from chairlift.errors import StartupError
 from chairlift.plan.v1.plan_pb2 import ModelInfo
 from chairlift.settings import WorkerSettings
+from gpu_worker.buckets import Buckets
+from gpu_worker.device import Device
 from gpu_worker.host import free_memory
+from gpu_worker.models.config import ModelConfig
 from gpu_worker.models.decoder import Decoder
+from gpu_worker.rows import table_shape
+from gpu_worker.runner import Runner
+from gpu_worker.trials import largest_plan
 
 # A host's memory has other users, so the pool takes this share of what is free.
 HOST_SHARE = 1 / 3
+# Allowances for what torch does not count: CUDA's context and libraries, and each graph's nodes.
+CONTEXT_BYTES = 768 << 20
+GRAPH_BYTES = 4 << 20
+REMEDIES = {
+    "cpu": "serve a smaller model, or use a 16-bit --dtype",
+    "cuda": (
+        "raise --gpu-memory-utilization, lower --max-num-batched-tokens or --max-num-seqs, use "
+        "--quantization fp8, or stop other programs on this GPU"
+    ),
+}
 
 
-def count_blocks(settings: WorkerSettings, model: ModelInfo, decoder: Decoder) -> int:
-    config, device = decoder.config, decoder.kernels.device
-    block = decoder.kernels.make_cache(
-        1, model.block_size, config.num_key_value_heads, config.head_dim
-    )
-    block_bytes = config.num_hidden_layers * sum(pool.nbytes for pool in block)
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        default = free - int((1 - settings.gpu_memory_utilization) * total)
+def check_weights_fit(
+    settings: WorkerSettings, config: ModelConfig, dtype: torch.dtype, device: Device
+) -> None:
+    """Fails before the weights are downloaded or read."""
+    in_layers, others = config.count_parameters()
+    itemsize = dtype.itemsize
+    if device.torch.type == "cpu" and config.dtype in ("bfloat16", "float16"):
+        itemsize = 2  # They are widened only as they are read.
+    needed = in_layers * (1 if settings.quantization else itemsize) + others * itemsize
+    if needed > (available := _available(settings, device)):
+        raise _does_not_fit(f"the weights need {_gib(needed)}", available, device)
+
+
+def count_blocks(
+    settings: WorkerSettings, model: ModelInfo, decoder: Decoder, device: Device
+) -> int:
+    block = decoder.make_caches(1, model.block_size)
+    block_bytes = sum(pool.nbytes for cache in block for pool in cache)
+    if device.torch.type == "cuda":
+        step_bytes = measure_step(model, decoder, device)
+        step_bytes += _graph_allowance(model, step_bytes)
+        usual = most = (available := _available(settings, device)) - step_bytes
     else:
-        free = free_memory()
-        default = int(HOST_SHARE * free)
+        step_bytes = 0
+        most = available = _available(settings, device)
+        usual = int(HOST_SHARE * most)
     if settings.kv_cache_tokens is None:
         # Every row at full length can use no more than this.
-        most_useful = model.max_num_seqs * -(-model.max_model_len // model.block_size)
-        num_blocks = max(1, min(default // block_bytes, most_useful))
+        most_useful = math.prod(table_shape(model))
+        num_blocks = max(1, min(usual // block_bytes, most_useful))
     else:
         num_blocks = -(-settings.kv_cache_tokens // model.block_size)
-    if num_blocks * block_bytes > free:
-        raise StartupError(
-            f"a KV pool of {num_blocks * model.block_size} tokens needs "
-            f"{num_blocks * block_bytes >> 20} MiB, and {free >> 20} MiB is free: "
-            "lower --kv-cache-tokens or serve a smaller model"
+    if num_blocks * block_bytes > most:
+        need = (
+            f"beside the weights, a KV pool of {num_blocks * model.block_size} tokens needs "
+            f"{_gib(num_blocks * block_bytes)}"
         )
+        if step_bytes:
+            need += f" and the largest step {_gib(step_bytes)}"
+        first_remedy = "lower --kv-cache-tokens, " if settings.kv_cache_tokens else ""
+        raise _does_not_fit(need, available, device, first_remedy)
     return num_blocks
+
+
+def measure_step(model: ModelInfo, decoder: Decoder, device: Device) -> int:
+    """What a runner and its costliest step take from the GPU, with a pool of one block."""
+    probe = copy.copy(model)
+    probe.num_blocks = 1
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    Runner(decoder, probe, device, use_graphs=False).run(largest_plan(probe))
+    peak = torch.cuda.max_memory_reserved()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return peak - before
+
+
+def out_of_memory(error: torch.OutOfMemoryError) -> StartupError:
+    return StartupError(f"the model does not fit: {REMEDIES['cuda']}. {error}")
+
+
+def _graph_allowance(model: ModelInfo, step_bytes: int) -> int:
+    """Graphs keep their activations in a pool of their own, sized by the largest bucket."""
+    buckets = Buckets(model).largest_first
+    return step_bytes * buckets[0].tokens // model.max_num_batched_tokens + GRAPH_BYTES * len(
+        buckets
+    )
+
+
+def _available(settings: WorkerSettings, device: Device) -> int:
+    if device.torch.type != "cuda":
+        return free_memory()
+    free, total = torch.cuda.mem_get_info()
+    share = int(settings.gpu_memory_utilization * total)
+    return min(free, share - torch.cuda.memory_reserved() - CONTEXT_BYTES)
+
+
+def _does_not_fit(
+    need: str, available: int, device: Device, first_remedy: str = ""
+) -> StartupError:
+    return StartupError(
+        f"the model does not fit: {need}, and {_gib(max(0, available))} is available. "
+        f"To fix it, {first_remedy}{REMEDIES[device.torch.type]}"
+    )
+
+
+def _gib(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.2f} GiB"

@@ -1,53 +1,77 @@
-"""One step: a plan goes in, and the tokens that it draws come out."""
+"""One step: a plan is launched, and later its tokens are collected."""
 
 import time
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from chairlift.plan.v1.plan_pb2 import ModelInfo, Plan, Result
-from chairlift.wire import pack
-from gpu_worker.kernels.inputs import Step
+from chairlift.wire import Column, pack
+from gpu_worker.device import Device, Download
+from gpu_worker.forward import Forward
+from gpu_worker.logprobs import compute_logprobs, read_logprobs
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.rows import Rows
 from gpu_worker.sampler import Sampler
 
 
-class Runner:
-    def __init__(self, decoder: Decoder, model: ModelInfo) -> None:
-        self.model = model
-        self._decoder = decoder
-        self._kernels = kernels = decoder.kernels
-        config = decoder.config
-        self._rows = Rows(model)
-        self._sampler = Sampler(model.max_num_seqs, model.vocab_size, kernels.device)
-        self._block_tables = torch.zeros(
-            self._rows.table_shape, dtype=torch.int32, device=kernels.device
-        )
-        shape = model.num_blocks, model.block_size, config.num_key_value_heads, config.head_dim
-        self._caches = [kernels.make_cache(*shape) for _ in decoder.layers]
+class Launched(NamedTuple):
+    step: int
+    time: float
+    rows: Column  # Those that draw a token.
+    num_logprobs: Column  # For each of them, or -1.
+    download: Download  # The tokens, and then what `compute_logprobs` gave.
 
-    @torch.inference_mode()
-    def run(self, plan: Plan) -> Result:
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, model: ModelInfo, device: Device, use_graphs: bool
+    ) -> None:
+        self.model = model
+        self.decoder = decoder
+        self.device = device
+        self.rows = Rows(model)
+        self._sampler = Sampler(model.max_num_seqs, model.vocab_size, device)
+        last_token_ids = self._sampler.tables.last_token_ids
+        self.forward = Forward(decoder, model, device, last_token_ids, use_graphs)
+        self._last_collected = 0.0
+
+    def launch(self, plan: Plan) -> Launched:
+        """Queues the step's work on the device, and does not wait for it."""
         started = time.perf_counter()
         self._sampler.join(plan.joins)
-        columns = self._rows.apply(plan)
-        tensors = (torch.from_numpy(c.astype(np.int32)).to(self._kernels.device) for c in columns)
-        (
-            token_ids, positions, slots, query_starts, context_lens, rows,
-            sampled_tokens, sampled_rows, sampled_positions, table_cells, table_values,
-        ) = tensors  # fmt: skip
-        self._block_tables.view(-1)[table_cells] = table_values
-        step = Step(positions, slots, query_starts, context_lens, rows, self._block_tables)
-        tables = self._sampler.tables
-        latest = tables.last_token_ids.index_select(0, (~token_ids).clamp_min(0))
-        token_ids = torch.where(token_ids < 0, latest, token_ids)
-        logits = self._decoder.forward(token_ids, step, self._caches, sampled_tokens)
-        drawn = self._kernels.sample(logits, sampled_rows, sampled_positions, tables)
+        columns = self.rows.apply(plan)
+        hidden, inputs = self.forward.run(columns)
+        rows = columns.sampled_rows
+        num_logprobs = self._sampler.num_logprobs[rows]
+        outputs = []
+        if count := len(rows):
+            logits = self.decoder.head(hidden[:count])
+            token_ids = self.decoder.kernels.sample(
+                logits,
+                inputs.sampled_rows[:count],
+                inputs.sampled_positions[:count],
+                self._sampler.tables,
+            )
+            outputs = [token_ids, *compute_logprobs(logits, token_ids, num_logprobs, self.device)]
+        return Launched(plan.step, started, rows, num_logprobs, self.device.download(outputs))
+
+    def collect(self, launched: Launched) -> Result:
+        """Call in the order of launching, once the download is done."""
+        now = time.perf_counter()
+        seconds = now - max(launched.time, self._last_collected)
+        self._last_collected = now
+        token_ids, *logprobs = [t.numpy() for t in launched.download.tensors] or [np.empty(0)]
         return Result(
-            step=plan.step,
-            rows=pack(columns.sampled_rows),
-            token_ids=pack(drawn.cpu().numpy()),
-            logprobs=self._sampler.logprobs(logits, drawn, columns.sampled_rows),
-            seconds=time.perf_counter() - started,
+            step=launched.step,
+            rows=pack(launched.rows),
+            token_ids=pack(token_ids),
+            logprobs=read_logprobs(logprobs, launched.num_logprobs),
+            seconds=seconds,
         )
+
+    def run(self, plan: Plan) -> Result:
+        launched = self.launch(plan)
+        while not launched.download.is_done():
+            pass
+        return self.collect(launched)

@@ -1,78 +1,65 @@
-"""Each row's sampling settings and state, and the log probabilities of what is drawn."""
+"""Each row's sampling settings and state, set as it joins."""
 
 import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from chairlift.plan.v1.plan_pb2 import Join, Logprobs
-from chairlift.wire import MAX_LOGIT_BIASES, Column, pack, unpack
+from chairlift.plan.v1.plan_pb2 import Join
+from chairlift.wire import MAX_LOGIT_BIASES, pack, unpack
+from gpu_worker.device import Device
 from gpu_worker.kernels.inputs import SamplingTables
 
 # Below this temperature, dividing the logits only amplifies their rounding.
 MIN_TEMPERATURE = 1e-5
-MIN_LOGPROB = -9999.0  # JSON has no infinity.
 FLOAT_SETTINGS = (
     "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 )  # fmt: skip
 
 
 class Sampler:
-    def __init__(self, num_rows: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, num_rows: int, vocab_size: int, device: Device) -> None:
         self._vocab_size = vocab_size
         self._device = device
-        # Settings are edited on the host, and go to the device together.
-        self._floats = np.zeros((len(FLOAT_SETTINGS), num_rows), np.float32)
-        self._ints = np.zeros((2, num_rows), np.int32)
-        self._seeds = np.zeros((num_rows, 2), np.int32)
-        self._mirrors = [
-            (host, torch.tensor(host, device=device))
-            for host in (self._floats, self._ints, self._seeds)
-        ]
-        floats, ints, seeds = (tensor for _, tensor in self._mirrors)
-        self._num_logprobs = np.full(num_rows, -1)
+        self.num_logprobs = np.full(num_rows, -1)
+        # Settings are edited on the host, and go to the device together, as 32-bit words.
+        sizes = [len(FLOAT_SETTINGS) * num_rows, 2 * num_rows, 2 * num_rows]
+        self._host = np.zeros(sum(sizes), np.int32)
+        floats, ints, seeds = np.split(self._host, np.cumsum(sizes)[:-1])
+        self._floats = floats.view(np.float32).reshape(-1, num_rows)
+        self._ints, self._seeds = ints.reshape(2, num_rows), seeds.reshape(num_rows, 2)
+        self._settings = words = device.upload(self._host)
+        float_words, int_words, seed_words = words.split(sizes)
+        float_rows = float_words.view(torch.float32).view(-1, num_rows)
         self.tables = SamplingTables(
-            **dict(zip(FLOAT_SETTINGS, floats, strict=True)),
-            top_k=ints[0],
-            num_biases=ints[1],
-            seeds=seeds,
-            bias_token_ids=ints.new_empty(num_rows, MAX_LOGIT_BIASES),
-            bias_values=floats.new_empty(num_rows, MAX_LOGIT_BIASES),
-            token_counts=ints.new_empty(num_rows, vocab_size),
-            last_token_ids=ints.new_zeros(num_rows),
+            **dict(zip(FLOAT_SETTINGS, float_rows, strict=True)),
+            top_k=int_words[:num_rows],
+            num_biases=int_words[num_rows:],
+            seeds=seed_words.view(num_rows, 2),
+            bias_token_ids=words.new_empty(num_rows, MAX_LOGIT_BIASES),
+            bias_values=float_rows.new_empty(num_rows, MAX_LOGIT_BIASES),
+            token_counts=words.new_empty(num_rows, vocab_size),
+            last_token_ids=words.new_zeros(num_rows),
         )
 
     def join(self, joins: Sequence[Join]) -> None:
         for join in joins:
-            self._set_row(join)
+            self._set_settings(join)
+            sampling = join.sampling
+            if sampling.logit_bias:
+                self._set_biases(join)
+            if (
+                sampling.repetition_penalty != 1
+                or sampling.presence_penalty
+                or sampling.frequency_penalty
+            ):
+                self._count_tokens(join)
         if joins:
-            for host, tensor in self._mirrors:
-                tensor.copy_(torch.from_numpy(host))
+            self._device.upload(self._host, self._settings)
 
-    def logprobs(self, logits: Tensor, token_ids: Tensor, rows: Column) -> list[Logprobs]:
-        """For those of `rows` that asked, from the logits before any sampling setting."""
-        counts = self._num_logprobs[rows]
-        indices = np.flatnonzero(counts >= 0)
-        if not len(indices):
-            return []
-        wanted = torch.from_numpy(indices).to(self._device)
-        logprobs = logits[wanted].float().log_softmax(-1).clamp_min(MIN_LOGPROB)
-        chosen = logprobs.gather(1, token_ids[wanted, None].clamp_min(0).long())[:, 0].tolist()
-        top_logprobs, top_ids = logprobs.topk(min(int(counts.max()), self._vocab_size))
-        return [
-            Logprobs(
-                index=index,
-                logprob=chosen[place],
-                top_token_ids=top_ids[place, : counts[index]].tolist(),
-                top_logprobs=top_logprobs[place, : counts[index]].tolist(),
-            )
-            for place, index in enumerate(indices.tolist())
-        ]
-
-    def _set_row(self, join: Join) -> None:
-        row, sampling, tables = join.row, join.sampling, self.tables
+    def _set_settings(self, join: Join) -> None:
+        row, sampling = join.row, join.sampling
         self._floats[:, row] = [getattr(sampling, name) for name in FLOAT_SETTINGS]
         # These leave only the likeliest token, and greedy settles a tie the same each time.
         if (
@@ -84,16 +71,19 @@ class Sampler:
         self._ints[:, row] = min(sampling.top_k, self._vocab_size), len(sampling.logit_bias)
         identity = pack([sampling.seed, join.choice_index], "<i8")
         self._seeds[row] = unpack(hashlib.blake2b(identity, digest_size=8).digest())
-        self._num_logprobs[row] = sampling.logprobs if sampling.HasField("logprobs") else -1
-        if sampling.logit_bias:
-            token_ids, values = zip(*sampling.logit_bias.items(), strict=True)
-            tables.bias_token_ids[row, : len(values)] = torch.tensor(token_ids)
-            tables.bias_values[row, : len(values)] = torch.tensor(values)
-        if (
-            sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-        ):
-            counts = 2 * np.bincount(unpack(join.output), minlength=self._vocab_size)
-            counts[unpack(join.prompt)] += 1
-            tables.token_counts[row] = torch.from_numpy(counts)
+        self.num_logprobs[row] = sampling.logprobs if sampling.HasField("logprobs") else -1
+
+    def _set_biases(self, join: Join) -> None:
+        token_ids, values = zip(*join.sampling.logit_bias.items(), strict=True)
+        place = join.row, slice(len(values))
+        self._device.upload(np.array(token_ids, np.int32), self.tables.bias_token_ids[place])
+        value_words = np.array(values, np.float32).view(np.int32)
+        self._device.upload(value_words, self.tables.bias_values[place].view(torch.int32))
+
+    def _count_tokens(self, join: Join) -> None:
+        # Twice for each time in the output, and once for being in the prompt.
+        seen = np.concatenate([np.unique(unpack(join.prompt)), unpack(join.output * 2)])
+        token_ids = self._device.upload(seen.astype(np.int32))
+        self.tables.token_counts[join.row].zero_().index_add_(
+            0, token_ids, torch.ones_like(token_ids)
+        )

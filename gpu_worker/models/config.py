@@ -61,6 +61,13 @@ class ModelConfig(msgspec.Struct, kw_only=True):
             return projection != "self_attn.o_proj"
         return self.attention_bias and self.model_type != "mistral"
 
+    def count_parameters(self) -> tuple[int, int]:
+        """In the layers' matrices, and in the embedding and the head."""
+        attention = 2 * self.head_dim * (self.num_attention_heads + self.num_key_value_heads)
+        in_layer = self.hidden_size * (attention + 3 * self.intermediate_size)
+        num_tables = 1 if self.tie_word_embeddings else 2
+        return self.num_hidden_layers * in_layer, num_tables * self.vocab_size * self.hidden_size
+
     @property
     def has_qk_norm(self) -> bool:
         return self.model_type == "qwen3"

@@ -1,6 +1,7 @@
 """The one decoder behind Llama, Mistral, Qwen2 and Qwen3."""
 
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,10 +14,18 @@ from gpu_worker.models.config import ModelConfig
 from gpu_worker.models.rope import cos_sin_table
 from gpu_worker.models.weights import Weights
 
+MakeLinear = Callable[[Tensor, Tensor | None], Linear]
+
 
 class Layer:
     def __init__(
-        self, index: int, config: ModelConfig, weights: Weights, kernels: Kernels, cos_sin: Tensor
+        self,
+        index: int,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        make_linear: MakeLinear,
+        cos_sin: Tensor,
     ) -> None:
         prefix = f"model.layers.{index}"
 
@@ -29,9 +38,9 @@ class Layer:
             parts = [(f"{prefix}.{name}", size) for name, size in outputs.items()]
             weight = torch.cat([weights.take(f"{p}.weight", size, inputs) for p, size in parts])
             if not config.has_bias(next(iter(outputs))):
-                return kernels.make_linear(weight, None)
+                return make_linear(weight, None)
             bias = torch.cat([weights.take(f"{p}.bias", size) for p, size in parts])
-            return kernels.make_linear(weight, bias)
+            return make_linear(weight, bias)
 
         hidden, wide, head = config.hidden_size, config.intermediate_size, config.head_dim
         q, kv = config.num_attention_heads * head, config.num_key_value_heads * head
@@ -55,8 +64,14 @@ class Layer:
 
 class Decoder:
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, max_model_len: int
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        make_linear: MakeLinear,
+        max_model_len: int,
     ) -> None:
+        """`make_linear` is for the layers. The head, which rounding hurts most, stays plain."""
         self.config = config
         self.kernels = kernels
         cos_sin = cos_sin_table(config, max_model_len).to(kernels.device)
@@ -67,22 +82,28 @@ class Decoder:
             leave=False,
             disable=not sys.stderr.isatty(),
         )
-        self.layers = [Layer(index, config, weights, kernels, cos_sin) for index in indices]
+        self.layers = [
+            Layer(index, config, weights, kernels, make_linear, cos_sin) for index in indices
+        ]
         norm = weights.take("model.norm.weight", config.hidden_size)
         self.norm = norm.to(kernels.device, kernels.activation_dtype, copy=True)
         shape = config.vocab_size, config.hidden_size
         embedding = weights.take("model.embed_tokens.weight", *shape)
-        self.embedding = embedding.to(kernels.device, kernels.dtype, copy=True)
+        self.embedding = embedding.to(kernels.device, kernels.dtype, copy=embedding.is_cpu)
         head = weights.take("lm_head.weight", *shape) if _has_head(config, weights) else embedding
         # Sharing the table, where the head is a copy of it, saves its memory.
         is_copy = head is embedding or (config.tie_word_embeddings and head.equal(embedding))
         self.head = kernels.make_linear(self.embedding if is_copy else head, None)
         _refuse_unused(weights)
 
+    def make_caches(self, num_blocks: int, block_size: int) -> list[KVCache]:
+        shape = num_blocks, block_size, self.config.num_key_value_heads, self.config.head_dim
+        return [self.kernels.make_cache(*shape) for _ in self.layers]
+
     def forward(
         self, token_ids: Tensor, step: Step, caches: list[KVCache], sampled: Tensor
     ) -> Tensor:
-        """Logits [len(sampled), vocab] for the tokens whose indices are in `sampled`."""
+        """What `head` turns into logits, for the tokens whose indices are in `sampled`."""
         kernels, eps = self.kernels, self.config.rms_norm_eps
         residual = self.embedding.index_select(0, token_ids).to(kernels.activation_dtype)
         x = None
@@ -95,7 +116,7 @@ class Decoder:
                 x, residual = x.index_select(0, sampled), residual.index_select(0, sampled)
             x = kernels.add_norm(layer.attention_out(x), residual, layer.mlp_norm, eps)
             x = layer.down(kernels.gate(layer.gate_up(x)))
-        return self.head(kernels.add_norm(x, residual, self.norm, eps))
+        return kernels.add_norm(x, residual, self.norm, eps)
 
 
 def _has_head(config: ModelConfig, weights: Weights) -> bool:

@@ -23,7 +23,8 @@ class Weights(Protocol):
 class Checkpoint:
     """Reads one tensor at a time, so that the whole model is never in the host's memory."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, device: torch.device) -> None:
+        self._device = device
         # Where there is an index, it decides: folders often hold stray files beside the shards.
         shard_of: dict[str, str] = files.read_json(INDEX).get("weight_map", {})
         names = sorted(set(shard_of.values())) or ["model.safetensors"]
@@ -48,7 +49,7 @@ class Checkpoint:
             )
         if tensor.dtype not in PLAIN_TYPES:
             raise StartupError(f"{name} is {tensor.dtype}; quantized weights are not supported")
-        return tensor
+        return tensor.to(self._device)
 
     def unused(self) -> list[str]:
         return list(self._paths)

@@ -9,9 +9,9 @@ from scheduler_service.core.blocks import BlockTables
 from scheduler_service.core.policy import FirstCome
 from scheduler_service.core.sequence import Sequence
 
-# Planning a step ahead hides the round trip to the worker, about half a millisecond, and makes
-# newcomers wait one more step. Past this step time the gain is under 1%.
-PLAN_AHEAD_BELOW_SECONDS = 0.05
+# Planning a step ahead hides the gap between steps, and makes newcomers wait one more step. It is
+# done only when the gap is at least this share of a step.
+WORTH_HIDING = 0.01
 # Newcomers leave this share of the pool for running sequences to grow into.
 HEADROOM = 0.01
 
@@ -67,7 +67,7 @@ class Planner:
         if not self.num_in_flight or result.step != self._last_settled + 1:
             raise ValueError(f"result {result.step} does not answer the oldest plan in flight")
         self._last_settled = result.step
-        self._max_in_flight = 2 if result.seconds < PLAN_AHEAD_BELOW_SECONDS else 1
+        self._max_in_flight = 2 if self.model.gap_seconds > WORTH_HIDING * result.seconds else 1
 
     def withdraw(self, sequence: Sequence) -> None:
         """Takes a sequence out of the queue, or out of the batch with its blocks freed at once."""

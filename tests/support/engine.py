@@ -20,8 +20,9 @@ class Generation:
 
 
 class Engine:
-    def __init__(self, model, **settings):
-        self.runner = load_runner(WorkerSettings(model=str(model), **settings))
+    def __init__(self, model, device=None, **settings):
+        settings = WorkerSettings(model=str(model), **{"device": "cpu"} | settings)
+        self.runner = load_runner(settings, device)
         self.core = Scheduler(max_concurrent_requests=10_000)
         self.core.add_worker(self.runner.model)
         self.generations = []

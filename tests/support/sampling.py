@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from chairlift.plan.v1.plan_pb2 import Join, Sampling
 from chairlift.wire import pack
+from gpu_worker.device import Device
 from gpu_worker.kernels.inputs import SamplingTables
 from gpu_worker.kernels.reference_sampling import sample
 from gpu_worker.sampler import Sampler
@@ -26,7 +27,7 @@ row_settings = st.fixed_dictionaries(
 
 
 def make_tables(settings, vocab_size, device="cpu"):
-    sampler = Sampler(len(settings), vocab_size, torch.device(device))
+    sampler = Sampler(len(settings), vocab_size, Device(str(device)))
     sampler.tables.token_counts.fill_(99)
     off = {"top_p": 1, "repetition_penalty": 1}
     sampler.join(

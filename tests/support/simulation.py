@@ -16,7 +16,7 @@ from chairlift.link.v1.link_pb2 import Choice, Command, Submit
 from chairlift.plan.v1.plan_pb2 import ModelInfo, Result, Sampling
 from chairlift.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from chairlift.wire import pack, unpack
-from gpu_worker.rows import Rows
+from gpu_worker.rows import Rows, table_shape
 from scheduler_service.core.scheduler import RESOURCE_EXHAUSTED, Scheduler
 
 VOCAB_SIZE = 101
@@ -31,6 +31,7 @@ def model_info(**overrides):
         "max_num_batched_tokens": 16,
         "block_size": 4,
         "num_blocks": 64,
+        "gap_seconds": 5e-4,
     }
     return ModelInfo(**defaults | overrides)
 
@@ -50,7 +51,7 @@ class FakeWorker:
     def __init__(self, model):
         self.model = model
         self.rows = Rows(model)
-        self.tables = np.zeros(self.rows.table_shape, np.int32)
+        self.tables = np.zeros(table_shape(model), np.int32)
         self.cache = np.full((model.num_blocks, model.block_size), -7, np.int32)
         self.latest = np.zeros(model.max_num_seqs, np.int32)
         self.joins = {}

@@ -125,7 +125,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, oracle, c
     ("settings", "cause"),
     [
         ({"max_model_len": 513}, "--max-model-len 513 .* 512"),
-        ({"kv_cache_tokens": 2**31 - 1}, "MiB is free: lower --kv-cache-tokens"),
+        ({"kv_cache_tokens": 2**31 - 1}, "GiB is available.* lower --kv-cache-tokens"),
     ],
 )
 def test_a_limit_that_cannot_be_met_is_named(tmp_path, oracle, settings, cause):

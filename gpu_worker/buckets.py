@@ -1,0 +1,40 @@
+"""The shapes for which steps are captured as graphs. A step is padded up to the nearest."""
+
+from chairlift.plan.v1.plan_pb2 import ModelInfo
+from gpu_worker.staging import Shape
+
+# Past this, a step with prompts in it keeps the device busy for longer than it takes to launch.
+MAX_MIXED_TOKENS = 512
+# Padding sequences cost attention idle programs, so steps with few have buckets of their own.
+FEW_SEQUENCES = 16
+
+
+class Buckets:
+    def __init__(self, model: ModelInfo) -> None:
+        rows = min(model.max_num_seqs, model.max_num_batched_tokens)
+        self._decode = [Shape(size, size, size) for size in _sizes(rows, finest=8, steps=8)]
+        self._mixed = sorted(
+            {
+                Shape(tokens, sequences, sequences)
+                for tokens in _sizes(min(MAX_MIXED_TOKENS, model.max_num_batched_tokens), 32, 4)
+                for most in (FEW_SEQUENCES, rows)
+                # With no more tokens than sequences, attention would tile it as a decode step.
+                if (sequences := min(most, rows, tokens - 1))
+            }
+        )
+        self.largest_first = sorted(self._decode + self._mixed, reverse=True)
+
+    def find(self, num_tokens: int, num_sequences: int) -> Shape | None:
+        for shape in self._decode if num_tokens == num_sequences else self._mixed:
+            if shape.tokens >= num_tokens and shape.sequences >= num_sequences:
+                return shape
+        return None
+
+
+def _sizes(limit: int, finest: int, steps: int) -> list[int]:
+    """Doubles up to `finest`, then takes at most `steps` even steps to each further doubling."""
+    sizes = [1]
+    while (last := sizes[-1]) < limit:
+        power_of_two = 1 << (last.bit_length() - 1)
+        sizes.append(min(limit, last + max(min(last, finest), power_of_two // steps)))
+    return sizes

@@ -1,0 +1,90 @@
+"""How data reaches a device and comes back, and how work on it is recorded for replay."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from chairlift.errors import StartupError
+
+Work = Callable[[], None]
+
+
+class Download(NamedTuple):
+    """Host copies, which may be read once `is_done()`."""
+
+    tensors: list[Tensor]
+    is_done: Callable[[], bool]
+
+
+class Device:
+    """The CPU, where everything is done by the time that a call returns."""
+
+    has_graphs = False
+
+    def __init__(self, name: str = "cpu") -> None:
+        self.torch = torch.device(name)
+
+    def staging(self, size: int) -> Tensor:
+        """A new int32 host buffer to fill, and then to pass to `send`."""
+        return torch.empty(size, dtype=torch.int32)
+
+    def send(self, staged: Tensor, target: Tensor) -> None:
+        target.copy_(staged, non_blocking=True)
+
+    def upload(self, values: npt.NDArray[np.int32], target: Tensor | None = None) -> Tensor:
+        """A copy of `values` on the device. The caller may change them straight away."""
+        staged = self.staging(len(values))
+        staged.numpy()[:] = values
+        if target is None:
+            target = torch.empty(len(values), dtype=torch.int32, device=self.torch)
+        self.send(staged, target)
+        return target
+
+    def download(self, tensors: list[Tensor]) -> Download:
+        return Download(tensors, lambda: True)
+
+    def capture(self, work: Work) -> Work:
+        """Returns what repeats `work`'s launches, on the same buffers. `work` may also be run."""
+        raise NotImplementedError
+
+
+class CudaDevice(Device):
+    """Nothing here waits for the GPU, except `capture`."""
+
+    has_graphs = True
+
+    def __init__(self) -> None:
+        super().__init__(f"cuda:{torch.cuda.current_device()}")
+        # The default stream cannot be captured. With one stream for everything, no step needs
+        # to wait on another stream, and cuBLAS has its workspace before the first capture.
+        self._stream = torch.cuda.Stream()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        torch.cuda.set_stream(self._stream)
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def staging(self, size: int) -> Tensor:
+        # torch pools pinned buffers, and reuses one only when every copy from it has finished.
+        return torch.empty(size, dtype=torch.int32, pin_memory=True)
+
+    def download(self, tensors: list[Tensor]) -> Download:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        return Download(copies, self._stream.record_event().query)
+
+    def capture(self, work: Work) -> Work:
+        # Graphs can share a pool because they run one at a time, and keep no result in it.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._stream):
+            work()
+        return graph.replay
+
+
+def open_device(name: str) -> Device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return Device()
+    if not torch.cuda.is_available():
+        raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
+    return CudaDevice()

@@ -1,0 +1,88 @@
+"""Refuses to serve with Triton kernels, or graphs, that give wrong answers on this machine.
+
+A pass is remembered for each combination of device, versions, code and model shape.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+from pathlib import Path
+
+import structlog
+import torch
+
+from chairlift.errors import StartupError
+from gpu_worker.host import cache_folder
+from gpu_worker.kernels.self_check import ModelShape, check_kernels
+from gpu_worker.models.decoder import MakeLinear
+from gpu_worker.runner import Runner
+from gpu_worker.trials import trial_plan
+
+# A replay repeats the very launches of an eager step, so only a library's own races can differ.
+REPLAY_TOLERANCE = 0.01
+
+log = structlog.get_logger()
+
+
+def check_once(runner: Runner, quantize: MakeLinear | None) -> None:
+    config, kernels = runner.decoder.config, runner.decoder.kernels
+    shape = ModelShape(
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        vocab_size=config.vocab_size,
+        num_heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=config.head_dim,
+        block_size=runner.model.block_size,
+        window=max(layer.window for layer in runner.decoder.layers),
+        has_qk_norm=config.has_qk_norm,
+    )
+    platform = _describe(kernels.device)
+    setting = platform, shape, kernels.dtype, kernels.cache_dtype, quantize is not None
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    stamp = cache_folder() / "checked" / hashlib.sha256(repr(setting).encode() + code).hexdigest()
+    with contextlib.suppress(OSError):  # A cache that cannot be used only costs time.
+        if stamp.exists():
+            return
+    log.info("checking the kernels", platform=platform)
+    if mismatches := check_kernels(kernels, shape, quantize) + check_graphs(runner):
+        raise StartupError(
+            f"the self-check failed on {platform}, so nothing will be served. --kernels torch is "
+            f"slow but avoids the fault. {'; '.join(mismatches)}"
+        )
+    with contextlib.suppress(OSError):
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        stamp.touch()
+
+
+def check_graphs(runner: Runner) -> list[str]:
+    """Replays a decode and a mixed bucket, each with padding, on inputs new to their graphs."""
+    model, mismatches = runner.model, []
+    for prompt_lens in ([1, 1, 1], [9, 1, 3], [2], [1]):
+        if (
+            len(prompt_lens) > model.max_num_seqs
+            or sum(prompt_lens) > min(model.max_num_batched_tokens, model.max_model_len)
+            or sum(-(-size // model.block_size) for size in prompt_lens) > model.num_blocks
+        ):
+            continue
+        columns = runner.rows.apply(trial_plan(model, prompt_lens))
+        replayed, eager = (
+            runner.forward.run(columns, replay)[0][: len(prompt_lens)].to(torch.float32, copy=True)
+            for replay in (True, False)
+        )
+        error = float((replayed - eager).norm() / eager.norm())
+        if not eager.isfinite().all():
+            mismatches.append(f"a step of {prompt_lens} tokens is not finite in this --dtype")
+        elif not error <= REPLAY_TOLERANCE:
+            mismatches.append(
+                f"a replayed graph of {prompt_lens} tokens differs from an eager step by "
+                f"{error:.3g}, past {REPLAY_TOLERANCE}"
+            )
+    return mismatches
+
+
+def _describe(device: torch.device) -> str:
+    hardware = "the interpreter"
+    if device.type == "cuda":
+        hardware = f"{torch.cuda.get_device_name(device)} with CUDA {torch.version.cuda}"
+    return f"{hardware}, torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"

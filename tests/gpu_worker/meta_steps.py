@@ -1,0 +1,72 @@
+"""Serves Llama-3.1-8B's shape on the meta device, compiling each launch for an H100.
+
+Reading a meta tensor on the host raises, so a step that would wait for the GPU fails here. A
+process either interprets kernels or compiles them, so test_meta_device.py runs this in another.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from gpu_worker import loading, memory
+from gpu_worker.device import Device
+from gpu_worker.kernels.gpu.offline import use_stand_in
+from tests.support.engine import Engine
+from tests.support.oracle import random_prompts
+
+
+class OneDeviceOnly(TorchDispatchMode):
+    """The meta device lets a host operand into some operations that a GPU would refuse."""
+
+    num_uploads = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        if len({tensor.device for tensor in tensors if tensor.ndim}) > 1:
+            is_upload = operation is torch.ops.aten.copy_.default and args[0].is_meta
+            assert is_upload and args[2:] == (True,), f"{operation} mixes devices, or blocks"
+            self.num_uploads += 1
+        elif operation is torch.ops.aten._to_copy.default:
+            assert kwargs.get("device", args[0].device) == args[0].device, "a blocking copy"
+        return operation(*args, **kwargs or {})
+
+
+class MetaDevice(Device):
+    has_graphs = True
+
+    def capture(self, work):
+        work()
+        return lambda: None
+
+    def download(self, tensors):
+        return super().download([torch.zeros(t.shape, dtype=t.dtype) for t in tensors])
+
+
+def main(folder, settings):
+    binaries = use_stand_in(90)
+    with (
+        mock.patch.object(loading, "check_once"),  # It compares values, and there are none.
+        mock.patch.object(memory, "_available", return_value=70 << 30),
+    ):
+        engine = Engine(folder, MetaDevice("meta"), load_format="dummy", **settings)
+    num_warm = len(binaries)
+    costly = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1, "logit_bias": {3: 1}}
+    with OneDeviceOnly() as mode:
+        for lengths in ([1], [3000, 7], [300, 1, 1], [40] * 20, [2] * 256):
+            engine.generate(random_prompts(lengths), 2, logprobs=5, **costly)
+        engine.submit([1] * 15, 8)
+        engine.step()
+        before = mode.num_uploads
+        steps = engine.stats.generation_tokens_total
+        engine.run()
+    uploads = (mode.num_uploads - before) / (engine.stats.generation_tokens_total - steps)
+    late = [binary.name for binary in binaries[num_warm:]]
+    print(json.dumps({"compiled late": late, "uploads a steady step": uploads}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))
