@@ -6,11 +6,12 @@ PROTOC_RELEASE := 1.76.0
 PROTOC_ENV := .tools/protoc-$(PROTOC_RELEASE)
 PROTOC := $(PROTOC_ENV)/bin/python -m grpc_tools.protoc -Iprotos
 STUBS_DIR ?= .
+GPU_PYTHON ?= 3.12
 
 # The shell reads it as a variable, so that a folder's name stays one word.
 export MODEL
 
-.PHONY: install run test lint protos check-protos
+.PHONY: kernel-report install run test lint protos check-protos gpu-check gpu-wheels
 
 install: .venv/installed
 
@@ -20,11 +21,21 @@ run: install
 test: install
 	$(BIN)/pytest $(ARGS)
 
+kernel-report: install
+	TRITON_INTERPRET=0 $(BIN)/python -m benchmarks.kernel_report $(ARGS)
+
 lint: .venv/lint-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# These two do not install: a GPU host may be offline, with only a Python of its own.
+gpu-check:
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(STAGES) $(ARGS)
+
+gpu-wheels:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check.wheels $(GPU_PYTHON)
 
 protos: $(PROTOC_ENV)/installed
 	$(PROTOC) --python_out=$(STUBS_DIR) --pyi_out=$(STUBS_DIR) $$(find protos -name '*.proto')
