@@ -11,6 +11,8 @@ from gpu_worker.kernels.inputs import KVCache, Rotary, SamplingTables, Step
 from gpu_worker.kernels.reference_sampling import sample
 
 Linear = Callable[[Tensor], Tensor]
+MakeLinear = Callable[[Tensor, Tensor | None], Linear]
+Attend = Callable[[Tensor, KVCache, Step, int], Tensor]
 
 FLOAT8 = torch.float8_e4m3fn
 FLOAT8_MAX = torch.finfo(FLOAT8).max
@@ -104,7 +106,9 @@ class Kernels:
             tokens = slice(starts[index], starts[index + 1])
             if tokens.start == tokens.stop:
                 continue
-            context = torch.arange(context_len, device=self.device)
+            first_position = context_len - (tokens.stop - tokens.start)
+            first_seen = max(first_position - window + 1, 0) if window else 0
+            context = torch.arange(first_seen, context_len, device=self.device)
             blocks = step.block_tables[step.rows[index]][context // block_size]
             keys, values = (
                 pool[blocks, :, context % block_size].float().transpose(0, 1) for pool in cache
@@ -115,6 +119,10 @@ class Kernels:
                 queries[tokens].float().transpose(0, 1), keys, values, visible, enable_gqa=True
             ).transpose(0, 1)
         return out.flatten(1)
+
+    def attention_paths(self) -> dict[str, Attend]:
+        """`attend`, held to each of the ways in which it can divide up a step."""
+        return {"unsplit": self.attend}
 
     def gate(self, gate_up: Tensor) -> Tensor:
         """SiLU of the first half of each row, times the second half."""
@@ -137,8 +145,8 @@ class Kernels:
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    scales = (x.abs().amax(1, keepdim=True).float() / FLOAT8_MAX).clamp_min(MIN_SCALE)
-    return _narrow(x / scales, FLOAT8), scales
+    scales = (x.abs().amax(1, keepdim=True).float() * (1 / FLOAT8_MAX)).clamp_min(MIN_SCALE)
+    return _narrow(x * scales.reciprocal(), FLOAT8), scales
 
 
 def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,16 +5,17 @@ every launch can be captured in a CUDA graph.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from chairlift.errors import StartupError
-from gpu_worker.kernels.gpu import attention
+from gpu_worker.kernels.gpu import attention, rowwise, sampling
 from gpu_worker.kernels.gpu.rotary import rotate_and_store
 from gpu_worker.kernels.gpu.tilings import PREFILL_TOKENS, choose_tiling, current_hardware, padded
-from gpu_worker.kernels.inputs import KVCache, Rotary, Step
-from gpu_worker.kernels.reference import Kernels
+from gpu_worker.kernels.inputs import KVCache, Rotary, SamplingTables, Step
+from gpu_worker.kernels.reference import FLOAT8, Attend, Kernels
 
 # One for each of attention's tilings.
 WARM_UP_SHAPES = ((1, 1), (2, 1), (PREFILL_TOKENS, 1))
@@ -22,6 +23,7 @@ WARM_UP_SHAPES = ((1, 1), (2, 1), (PREFILL_TOKENS, 1))
 MAX_HEAD_DIM = 256
 MIN_DOT_SIZE = 16
 SPLIT_LIMIT = 32
+GATE_COLUMNS = 1024
 # Fused multiply-add stops being the default in Triton 3.10.
 COMPILER_OPTIONS = {"enable_fp_fusion": True}
 
@@ -48,6 +50,19 @@ class TritonKernels(Kernels):
                 f"{head_dim}. Use --kernels torch."
             )
         return super().make_cache(blocks, block_size, kv_heads, head_dim)
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        tokens, width = residual.shape
+        out = residual.new_empty(tokens, width)
+        rowwise.add_norm[(tokens,)](
+            None if x is None else x.contiguous(),
+            residual.view(-1),  # Refuses rows with gaps between them.
+            weight,
+            out,
+            eps,
+            **_whole_row_options(width),
+        )
+        return out
 
     def rotate_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, step: Step) -> Tensor:
         _, kv_heads, block_size, head_dim = cache.keys.shape
@@ -78,8 +93,10 @@ class TritonKernels(Kernels):
         )
         return queries
 
-    def attend(self, queries: Tensor, cache: KVCache, step: Step, window: int) -> Tensor:
-        """As the twin, and padding tokens get zeros."""
+    def attend(
+        self, queries: Tensor, cache: KVCache, step: Step, window: int, splits: int | None = None
+    ) -> Tensor:
+        """As the twin, and padding tokens get zeros. `splits` overrides the choice of splits."""
         _, kv_heads, block_size, head_dim = cache.keys.shape
         tokens, heads, _ = queries.shape
         sequences = step.context_lens.shape[0]
@@ -93,6 +110,8 @@ class TritonKernels(Kernels):
         likely_tiles = tokens if tokens <= sequences else math.ceil(tokens / tile_tokens)
         tiles_to_fill = self.hardware.multiprocessors * tiling.resident // kv_heads
         max_splits = min(max(tiles_to_fill // likely_tiles, 1), SPLIT_LIMIT)
+        if splits is not None:
+            max_splits, tiles_to_fill = splits, most_tiles * splits
         jobs = max(most_tiles, min(most_tiles * max_splits, tiles_to_fill))
 
         out = queries.new_empty(tokens, heads * head_dim)
@@ -147,3 +166,83 @@ class TritonKernels(Kernels):
                 **COMPILER_OPTIONS,
             )
         return out
+
+    def attention_paths(self) -> dict[str, Attend]:
+        return {"unsplit": partial(self.attend, splits=1), "split": partial(self.attend, splits=3)}
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+        out = gate_up.new_empty(tokens, width)
+        rowwise.gate[(tokens, math.ceil(width / GATE_COLUMNS))](
+            gate_up.contiguous(), out, WIDTH=width, COLUMNS=GATE_COLUMNS, **COMPILER_OPTIONS
+        )
+        return out
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, width = x.shape
+        out = x.new_empty(tokens, width, dtype=FLOAT8)
+        scales = x.new_empty(tokens, 1, dtype=torch.float32)
+        rowwise.quantize[(tokens,)](x.contiguous(), out, scales, **_whole_row_options(width))
+        return out, scales
+
+    def sample(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables
+    ) -> Tensor:
+        count, vocab_size = logits.shape
+        group, groups_a_survey = sampling.GROUP.value, sampling.GROUPS_A_SURVEY.value
+        surveys = math.ceil(vocab_size / (groups_a_survey * group))
+        padded_groups = padded(surveys) * groups_a_survey
+        logits = logits.contiguous()
+        scratch = logits.new_empty(
+            count, sampling.SCORES.value + group, padded_groups, dtype=torch.float32
+        )
+        sampling.survey[(count, surveys)](
+            logits,
+            scratch,
+            rows,
+            positions,
+            tables.temperature,
+            tables.repetition_penalty,
+            tables.presence_penalty,
+            tables.frequency_penalty,
+            tables.seeds,
+            tables.num_biases,
+            tables.bias_token_ids,
+            tables.bias_values,
+            tables.token_counts,
+            VOCAB=vocab_size,
+            PADDED_GROUPS=padded_groups,
+            num_warps=8,
+            **COMPILER_OPTIONS,
+        )
+        token_ids = rows.new_empty(count)
+        sampling.draw[(count,)](
+            logits,
+            scratch,
+            token_ids,
+            rows,
+            positions,
+            tables.temperature,
+            tables.top_k,
+            tables.top_p,
+            tables.min_p,
+            tables.repetition_penalty,
+            tables.presence_penalty,
+            tables.frequency_penalty,
+            tables.seeds,
+            tables.num_biases,
+            tables.token_counts,
+            tables.last_token_ids,
+            VOCAB=vocab_size,
+            PADDED_GROUPS=padded_groups,
+            num_warps=16,
+            # Threads branch together on sums, which fusion could round differently in each.
+            enable_fp_fusion=False,
+        )
+        return token_ids
+
+
+def _whole_row_options(width: int) -> dict[str, int]:
+    """For a kernel that holds a row in registers, at about 16 elements a thread."""
+    warps = min(max(padded(width) // 512, 1), 16)
+    return {"WIDTH": width, "PADDED_WIDTH": padded(width), "num_warps": warps, **COMPILER_OPTIONS}

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -69,6 +69,7 @@ class StandInDriver:
     def __init__(self, arch: int) -> None:
         self.arch = arch
         self.binaries: list[Binary] = []
+        self.launched: set[str] = set()  # the hash of each variant
         self.utils = self
 
     def get_current_target(self) -> GPUTarget:
@@ -93,8 +94,8 @@ class StandInDriver:
     def unload_module(self, module: int) -> None:
         pass
 
-    def launcher_cls(self, source: object, metadata: object) -> Callable[..., None]:
-        return lambda *arguments: None
+    def launcher_cls(self, source: object, metadata: Any) -> Callable[..., None]:
+        return lambda *arguments: self.launched.add(metadata.hash)
 
 
 _drivers = {arch: StandInDriver(arch) for arch in CHIPS}

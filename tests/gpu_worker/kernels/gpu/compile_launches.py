@@ -6,38 +6,39 @@ A process either interprets kernels or compiles them, so test_offline.py runs th
 import json
 
 import torch
+import triton
 
-from gpu_worker.kernels.gpu.kernels import WARM_UP_SHAPES, TritonKernels
+from benchmarks.kernel_report import META, MODELS, find_faults, launch_layer, launch_sample, warm_up
+from gpu_worker.kernels.gpu.kernels import TritonKernels
 from gpu_worker.kernels.gpu.offline import use_stand_in
-from gpu_worker.kernels.inputs import Rotary, Step
-
-HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
-META = torch.device("meta")  # Reading a meta tensor on the host raises.
-
-
-def launch(kernels, tokens, sequences, table_width=512, window=0):
-    sizes = [tokens, tokens, sequences + 1, sequences, sequences]
-    columns = torch.empty(sum(sizes), dtype=torch.int32, device=META).split(sizes)
-    step = Step(*columns, columns[0].new_empty(sequences, table_width))
-    cache = kernels.make_cache(100_000, 16, KV_HEADS, HEAD_DIM)
-    qkv = cache.keys.new_empty(tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM)
-    rotary = Rotary(HEADS, torch.empty(8192, HEAD_DIM, device=META), None, None, 1e-5)
-    kernels.attend(kernels.rotate_and_store(qkv, rotary, cache, step), cache, step, window)
+from gpu_worker.kernels.self_check import check_kernels
+from gpu_worker.quantization.fp8 import fp8_linears
 
 
 def main():
-    binaries = use_stand_in(90)
+    shape, binaries = MODELS["8B"], use_stand_in(90)
+    variants = list(warm_up(90, "8B", "bf16"))
     kernels = TritonKernels(META, torch.bfloat16)
-    for tokens, sequences in WARM_UP_SHAPES:
-        launch(kernels, tokens, sequences)
+    launch_layer(kernels, shape, 1, 1, fp8=True)
+    variants += [(binary.name, binary) for binary in binaries[len(variants) :]]
+
+    for count in (1, 3, 16, 256, 1024):
+        launch_sample(kernels, shape, count)
+        for tokens in (1, 2, 7, 16, 33, 64, 256, 1000, 8192):
+            launch_layer(kernels, shape._replace(window=count - 1), tokens, count, fp8=True)
+
+    # The self-check's results mean nothing here, but its launches are real.
+    checked = triton.runtime.driver.active.launched
+    checked.clear()
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
+    check_kernels(kernels, shape, fp8_linears(kernels))
+
     warm = [
-        {"name": binary.name, "spilled_bytes": binary.spilled_bytes, "sass": binary.sass}
-        for binary in binaries
+        {"name": name, "faults": find_faults(name, binary), "sass": binary.sass}
+        for name, binary in variants
     ]
-    for tokens in (1, 2, 7, 16, 33, 64, 256, 1000, 8192):
-        for sequences in (1, 3, 16, 256, 1024):
-            launch(kernels, tokens, sequences, table_width=tokens, window=sequences - 1)
-    print(json.dumps({"warm": warm, "later": [binary.name for binary in binaries[len(warm) :]]}))
+    later = [binary.name for binary in binaries[len(variants) :]]
+    print(json.dumps({"warm": warm, "later": later, "checked": len(checked)}))
 
 
 if __name__ == "__main__":

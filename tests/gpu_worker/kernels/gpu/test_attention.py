@@ -30,9 +30,7 @@ def check(case, **hardware):
         actual = make_kernels(case.dtype, **hardware).attend(queries, cache, step, case.window)
     finally:
         torch.set_deterministic_debug_mode("default")
-    # The twin gives NaN if there is any in the context, even outside the window.
-    finite = KVCache(*(pool.float().nan_to_num() for pool in cache))
-    expected = Kernels(DEVICE, torch.float32).attend(queries.float(), finite, step, case.window)
+    expected = Kernels(DEVICE, torch.float32).attend(queries.float(), cache, step, case.window)
     assert actual.dtype == case.dtype
     assert_close(actual, expected, case.dtype)
 

@@ -2,8 +2,16 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
+
+from benchmarks.kernel_report import META, find_faults
+from chairlift.errors import StartupError
+from gpu_worker.kernels.gpu import kernels
+from gpu_worker.kernels.gpu.tilings import Hardware
+from gpu_worker.quantization.fp8 import fp8_linears
 
 
 @pytest.fixture(scope="module")
@@ -20,27 +28,41 @@ def sass_of(compiled, name):
     return [binary["sass"] for binary in compiled["warm"] if binary["name"] == name]
 
 
-def test_nothing_spills(compiled):
-    spills = {(binary["name"], binary["spilled_bytes"]) for binary in compiled["warm"]}
-    assert spills == {("rotate_and_store", 0), ("attend", 0), ("merge", 0)}
+def test_nothing_spills_and_attention_uses_the_fast_instructions(compiled):
+    names = {"add_norm", "rotate_and_store", "merge", "gate", "quantize", "survey", "draw"}
+    names |= {"attend decode", "attend mixed", "attend prefill"}
+    found = {(binary["name"], *binary["faults"]) for binary in compiled["warm"]}
+    assert found == {(name,) for name in names}
 
 
-def test_attention_loads_keys_asynchronously_and_16_bytes_at_a_time(compiled):
-    assert ["LDGSTS.E.BYPASS.128" in sass for sass in sass_of(compiled, "attend")] == [True] * 3
+def test_the_report_names_each_shortfall():
+    binary = SimpleNamespace(name="attend", spilled_bytes=8, sass="LDG.E.U16 HMMA")
+    assert len(find_faults("attend decode", binary)) == 2
+    assert len(find_faults("attend prefill", binary)) == 3
 
 
-def test_tiles_for_prefill_use_the_warpgroup_matrix_units(compiled):
-    _decode, mixed, prefill = sass_of(compiled, "attend")
-    assert "HGMMA" in mixed
-    assert "HGMMA" in prefill
+@pytest.mark.parametrize("name", ["rotate_and_store", "add_norm", "gate", "quantize", "survey"])
+def test_loads_are_vectorized(compiled, name):
+    assert {"LDG.E.128" in sass for sass in sass_of(compiled, name)} == {True}
 
 
-def test_the_rotation_is_vectorized(compiled):
-    (sass,) = sass_of(compiled, "rotate_and_store")
-    assert "LDG.E.128" in sass
-    assert "STG.E.128" in sass
-    assert ".E.U16" not in sass
+@pytest.mark.parametrize("name", ["rotate_and_store", "add_norm", "gate"])
+def test_stores_are_vectorized(compiled, name):
+    assert {"STG.E.128" in s and ".E.U16" not in s for s in sass_of(compiled, name)} == {True}
 
 
-def test_no_shape_compiles_after_warm_up(compiled):
+def test_nothing_compiles_after_warm_up(compiled):
     assert compiled["later"] == []
+
+
+def test_the_self_check_launches_every_variant(compiled):
+    assert compiled["checked"] == len(compiled["warm"])
+
+
+@pytest.mark.parametrize("arch", [80, 86])
+def test_float8_is_refused_by_name_on_older_gpus(monkeypatch, arch):
+    monkeypatch.setattr(kernels, "current_hardware", lambda: Hardware(arch, 100))
+    with pytest.raises(StartupError, match=f"--kv-cache-dtype.*sm_89.*sm_{arch}"):
+        kernels.TritonKernels(META, torch.bfloat16, torch.float8_e4m3fn)
+    with pytest.raises(StartupError, match=f"--quantization fp8.*sm_89.*sm_{arch}"):
+        fp8_linears(kernels.TritonKernels(META, torch.bfloat16))

@@ -6,18 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_worker.kernels.gpu.kernels import TritonKernels
-from gpu_worker.kernels.inputs import KVCache, Rotary
+from gpu_worker.kernels.inputs import KVCache
 from gpu_worker.kernels.reference import Kernels
 from tests.gpu_worker.kernels.gpu.cases import CAN_CACHE_FLOAT8, DEVICE, DTYPES, Case, assert_close
 
 
 def make_inputs(case, normed=False):
     step, cache = case.build()
-    heads = case.kv_heads * case.group
-    angles = torch.randn(64, case.head_dim // 2, device=DEVICE) * 3
-    norms = [torch.randn(case.head_dim).to(DEVICE, case.dtype) if normed else None for _ in "qk"]
-    rotary = Rotary(heads, torch.cat([angles.cos(), angles.sin()], 1), *norms, 1e-2)
-    return case.random((heads + 2 * case.kv_heads) * case.head_dim), rotary, cache, step
+    qkv = case.random((case.group + 2) * case.kv_heads * case.head_dim)
+    return qkv, case.rotary(normed), cache, step
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -51,11 +48,14 @@ def test_equals_its_twin(case, normed):
 
 
 @pytest.mark.skipif(not CAN_CACHE_FLOAT8, reason="float8 needs sm_89")
-def test_a_float8_cache_saturates():
+@pytest.mark.parametrize("kind", [TritonKernels, Kernels])
+def test_a_float8_cache_saturates(kind):
     case = Case([(0, 1)], kv_heads=1, dtype=torch.bfloat16, float8=True)
     qkv, rotary, cache, step = make_inputs(case)
     qkv[0, -2:] = torch.tensor([1e4, -1e4])
-    TritonKernels(DEVICE, case.dtype).rotate_and_store(qkv, rotary, cache, step)
+    kernels = kind(DEVICE, case.dtype, torch.float8_e4m3fn)
+    assert kernels.make_cache(1, 16, 1, 64).values.dtype == cache.values.dtype
+    kernels.rotate_and_store(qkv, rotary, cache, step)
     assert cache.values.float()[1, 0, 0, -2:].tolist() == [448, -448]
 
 

@@ -1,0 +1,1 @@
+"""Stand-ins for `Kernels.make_linear` that hold weights in fewer bits."""

@@ -1,0 +1,51 @@
+"""Linear layers in float8: weights scaled by output channel, and activations by token."""
+
+import torch
+from torch import Tensor
+
+from chairlift.errors import StartupError
+from gpu_worker.kernels.reference import Kernels, Linear, MakeLinear, quantize_rows
+
+FLAG = "--quantization fp8"
+SIZE_MULTIPLE = 16
+
+
+def fp8_linears(kernels: Kernels) -> MakeLinear:
+    """Keeps to what `torch._scaled_mm` takes on a GPU, even on a CPU."""
+    kernels.require_float8(FLAG)
+    # With a scale for each row, torch's kernels for sm_89 and sm_100 refuse float32, and write
+    # bfloat16 into a float16 output that has no bias.
+    if kernels.dtype != torch.bfloat16:
+        name = str(kernels.dtype).removeprefix("torch.")
+        raise StartupError(f"{FLAG} computes in bfloat16, not {name}. Add --dtype bfloat16.")
+
+    def make_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+        outputs, inputs = weight.shape
+        if outputs % SIZE_MULTIPLE or inputs % SIZE_MULTIPLE:
+            raise StartupError(
+                f"{FLAG} needs weights whose sides are multiples of {SIZE_MULTIPLE}, and this "
+                f"model has one of {outputs} x {inputs}. Leave the flag out."
+            )
+        rows, scales = quantize_rows(weight.to(kernels.device).contiguous())
+        # On a GPU, the second matrix must be column-major, and the bias of the output's type.
+        columns, column_scales = rows.t(), scales.view(1, outputs)
+        bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
+
+        def linear(x: Tensor) -> Tensor:
+            tokens, token_scales = kernels.quantize(x)
+            if x.is_cpu:  # where torch 2.11 takes only one scale for a whole matrix
+                product = tokens.float() @ columns.float() * token_scales * column_scales
+                return (product if bias is None else product + bias).to(x.dtype)
+            return torch._scaled_mm(
+                tokens,
+                columns,
+                token_scales,
+                column_scales,
+                bias,
+                out_dtype=torch.bfloat16,
+                use_fast_accum=True,
+            )
+
+        return linear
+
+    return make_linear
