@@ -20,7 +20,7 @@ TOY_PATIENCE = 5
 ENVIRONMENT = Stage("environment", f"{__package__}.environment:run", 60)
 # Most valuable first, since the last ones get only the time that is left.
 DEFAULT_STAGES = [
-    Stage("tests", f"{__package__}.gpu_tests:run", 120),
+    Stage("tests", f"{__package__}.gpu_tests:run", 135),
     Stage("attention", f"{__package__}.attention:run", 60),
     Stage("serve", f"{__package__}.serving:large_model", 150),
     Stage("serve-fp8", f"{__package__}.serving:large_model_in_fp8", 100),
@@ -51,7 +51,9 @@ def main() -> int:
     # Imported here because it needs what has just been installed.
     from benchmarks.gpu_check.run import run_stages
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell's background job starts with SIGINT ignored, which its children would inherit.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     patience = TOY_PATIENCE if arguments.toy else 1
     stages = [
         s._replace(seconds=s.seconds * patience) for s in dict.fromkeys([ENVIRONMENT, *chosen])

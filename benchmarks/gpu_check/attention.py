@@ -90,8 +90,8 @@ def time_sdpa(check: Check, queries: torch.Tensor) -> list[tuple[float, str]]:
     timings = []
     for kv_heads in (model_config(check).num_key_value_heads, heads):
         keys, values = random(check, 2, 1, kv_heads, tokens, head_dim)
-        options = {"is_causal": True, "enable_gqa": kv_heads < heads}
-        work = functools.partial(F.scaled_dot_product_attention, queries, keys, values, **options)
+        causal = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+        work = functools.partial(causal, queries, keys, values, enable_gqa=kv_heads < heads)
         for name, backend in BACKENDS.items():
             try:
                 with sdpa_kernel(backend):

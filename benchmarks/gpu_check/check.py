@@ -5,6 +5,7 @@ import json
 import math
 import pkgutil
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,8 +40,9 @@ def read_figures(out: Path) -> dict[str, Figure]:
 
 
 class Check:
-    def __init__(self, out: Path, toy: bool) -> None:
+    def __init__(self, out: Path, toy: bool, deadline: float) -> None:
         self.toy = toy
+        self.deadline = deadline  # When the stage is killed, by `time.monotonic`.
         self.device = "cpu" if toy else "cuda"
         self.has_failed = False
         self._out = out
@@ -81,7 +83,7 @@ def main(function: str, seconds: str, out: str, size: str) -> int:
     faulthandler.enable()
     # Shortly before a stage is killed, its log says where it hangs.
     faulthandler.dump_traceback_later(0.95 * float(seconds))
-    check = Check(Path(out), toy=size == "toy")
+    check = Check(Path(out), size == "toy", time.monotonic() + float(seconds))
     pkgutil.resolve_name(function)(check)
     return check.has_failed
 

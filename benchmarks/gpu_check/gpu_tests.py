@@ -1,37 +1,48 @@
-"""The tests that use a GPU where there is one, and need no network.
-
-Each file has a process, so that they compile side by side and a fault spoils no other file.
-"""
+"""The tests that use a GPU where there is one, and need no network."""
 
 import os
+import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+import threading
+import time
 
-from benchmarks.gpu_check import ROOT
+from hypothesis import Phase, settings
+
 from benchmarks.gpu_check.check import Check
 
-PATTERNS = ("kernels/gpu/test_*.py", "quantization/test_*.py", "test_graphs.py")
+FOLDER = "tests/gpu_worker"
+PATHS = ("kernels/gpu", "quantization", "test_graphs.py")
 # These never use a device.
-LEFT_OUT = ("test_interpreter.py", "test_offline.py")
+LEFT_OUT = ("kernels/gpu/test_interpreter.py", "kernels/gpu/test_offline.py")
+MOST_PROCESSES = 16
+# What an interrupted pytest needs to stop its processes and to print the failures so far.
+REPORT_SECONDS = 15
 
 
 def run(check: Check) -> None:
-    folder = ROOT / "tests" / "gpu_worker"
-    files = [f for p in PATTERNS for f in sorted(folder.glob(p)) if f.name not in LEFT_OUT]
-    assert files, f"{folder} has no tests"
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--durations=10", "-p", __name__]
+    # Most of the time goes to compiling, which takes one core.
+    command += ["--numprocesses=logical", f"--maxprocesses={MOST_PROCESSES}", "--dist=worksteal"]
+    command += [f"{FOLDER}/{path}" for path in PATHS]
+    command += [f"--ignore={FOLDER}/{path}" for path in LEFT_OUT]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    stop_time = check.deadline - REPORT_SECONDS
+    check.record("Tests", "did not finish")
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as pytest:
+        seconds = stop_time - time.monotonic()
+        interrupter = threading.Timer(seconds, pytest.send_signal, [signal.SIGINT])
+        interrupter.start()
+        line = ""
+        for line in pytest.stdout or ():
+            print(line, end="")
+        interrupter.cancel()
+    ran_out = ", and then time ran out" if time.monotonic() >= stop_time else ""
+    check.record("Tests", line.strip("= \n") + ran_out)
+    check.has_failed = pytest.returncode != 0
 
-    def run_file(file: Path) -> None:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", file]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        print(done.stdout)
-        check.record(file.name, done.stdout.strip().rpartition("\n")[2][:200])
-        check.has_failed |= done.returncode != 0
 
-    for file in files:
-        check.record(file.name, "did not finish")
-    # Every process would otherwise start a thread for each core.
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(run_file, files))
+def pytest_configure() -> None:
+    """Shrinking a failure would compile kernels until the time was gone, and report nothing."""
+    settings.register_profile("gpu-check", phases=[Phase.explicit, Phase.generate])
+    settings.load_profile("gpu-check")

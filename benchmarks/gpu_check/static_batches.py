@@ -14,6 +14,7 @@ from benchmarks.gpu_check.load import Lengths
 from benchmarks.gpu_check.report import number
 from benchmarks.gpu_check.server import serve
 from benchmarks.gpu_check.serving import least_seconds
+from benchmarks.gpu_check.timing import DTYPE
 from benchmarks.shapes import LLAMA_8B
 
 BATCH_SIZE = 64
@@ -52,7 +53,7 @@ def static_rate(check: Check, config: dict[str, Any], batch: Lengths) -> float:
     torch.backends.cuda.enable_cudnn_sdp(False)
     with torch.device(check.device):
         shape = AutoConfig.for_model(**config, eos_token_id=None, bos_token_id=None)
-        model = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(shape, dtype=DTYPE).eval()  # type: ignore[no-untyped-call]
     prompts, outputs = zip(*batch, strict=True)
     width = max(prompts)
     token_ids = torch.randint(config["vocab_size"], (len(batch), width), device=check.device)
