@@ -66,6 +66,8 @@ def load_worker(folder: Path, num_rows: int) -> Runner:
         block_size=16,
     )
     with (
+        # These two read what the kernels compute, and the stand-in computes nothing.
+        mock.patch.object(loading, "warm_up"),
         mock.patch.object(loading, "check_once"),
         mock.patch("gpu_worker.kernels.gpu.interpreter.use_interpreter"),
     ):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 # A Unix socket's path holds 103 bytes on macOS and 107 on Linux.
 MAX_FOLDER_BYTES = 88
@@ -25,7 +26,8 @@ class SchedulerAddress:
         if text.startswith("/"):
             if len(text.encode()) > MAX_FOLDER_BYTES:
                 raise ValueError(f"a socket folder's path holds at most {MAX_FOLDER_BYTES} bytes")
-            return cls(text, f"unix:{text}/gateways.sock", f"ipc://{text}/workers.sock", Path(text))
+            for_gateways = f"unix:{quote(text)}/gateways.sock"  # gRPC reads it as a URI.
+            return cls(text, for_gateways, f"ipc://{text}/workers.sock", Path(text))
         host, _, port = text.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65535):
             raise ValueError("must be HOST:PORT or the absolute path of a folder")

@@ -9,8 +9,9 @@ from grpc import StatusCode
 from chairlift import wire
 from chairlift.link.v1.link_pb2 import Submit
 from chairlift.plan.v1.plan_pb2 import Logprobs
-from gateway.errors import RequestError
+from gateway.errors import RequestError, invalid
 from gateway.events import Event, Finish, FinishReason, Logprob, TokenLogprobs
+from gateway.limits import MAX_WHOLE_RESPONSE
 from gateway.link import SchedulerLink
 from gateway.model import Model
 from gateway.outbox import Outbox
@@ -127,9 +128,7 @@ class Choice:
         if self._stops is not None and self._stops.found:
             self.finish(FinishReason.STOP)
         elif self._outbox.is_congested and not self._is_paused:
-            self._is_paused = True
-            self._generation.link.pause(self.sequence_id)
-            self._outbox.when_drained(self._resume)
+            self._hold_back()
 
     def finish(self, reason: FinishReason) -> None:
         event = self._open_event()
@@ -158,6 +157,19 @@ class Choice:
             self._event_batch = self._outbox.batch
             self._outbox.put(self._event)
         return self._event
+
+    def _hold_back(self) -> None:
+        if not self._outbox.is_streaming:
+            self.fail(
+                invalid(
+                    f"a whole response holds at most {MAX_WHOLE_RESPONSE} tokens and log "
+                    "probabilities: stream it, or lower n, max_tokens or logprobs"
+                )
+            )
+            return
+        self._is_paused = True
+        self._generation.link.pause(self.sequence_id)
+        self._outbox.when_drained(self._resume)
 
     def _resume(self) -> None:
         self._is_paused = False

@@ -9,6 +9,8 @@ MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGPROBS = 20
 MAX_TOKENIZE_TOKENS = 1_000_000
+# Tokens and log probabilities in a response that is not streamed. Encoding it stalls other streams.
+MAX_WHOLE_RESPONSE = 500_000
 MAX_ERROR_CHARS = 400
 INT32_MAX = 2**31 - 1
 # Temperature and repetition penalty scale float32 logits, which must stay finite.

@@ -1,9 +1,11 @@
 """What the gateway knows about one served model."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 from jinja2 import Template
+from msgspec import Meta
 
 from chairlift.errors import StartupError
 from chairlift.model_files import ModelFiles
@@ -23,11 +25,11 @@ class _Config(msgspec.Struct):
 
 class _GenerationConfig(_Config):
     do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from gateway.events import Event
+from gateway.limits import MAX_WHOLE_RESPONSE
 
 # A batch becomes one message. Its weight counts events, tokens and log probabilities, and is low
 # enough for a gRPC client's default limit of 4 MiB.
@@ -23,7 +24,7 @@ class Outbox:
     def __init__(self, streaming: bool) -> None:
         self.batch: list[Event] = []
         self.is_congested = False
-        self._batch_weight = BATCH_WEIGHT if streaming else float("inf")
+        self.is_streaming = streaming
         self._weight = 0
         self._full_batches: deque[list[Event]] = deque()
         self._when_drained: list[Callable[[], None]] = []
@@ -38,7 +39,9 @@ class Outbox:
     def add_weight(self, weight: int) -> None:
         """Call once the batch's events have grown. It may begin a new batch."""
         self._weight += weight
-        if self._weight >= self._batch_weight:
+        if not self.is_streaming:
+            self.is_congested = self._weight > MAX_WHOLE_RESPONSE
+        elif self._weight >= BATCH_WEIGHT:
             self._full_batches.append(self._end_batch())
             self.is_congested |= len(self._full_batches) >= MAX_FULL_BATCHES
 

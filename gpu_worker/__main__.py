@@ -18,12 +18,14 @@ def work(settings: WorkerSettings) -> None:
 
     runner = load_runner(settings)
     gc.freeze()  # Collections in the step loop then skip all that torch has imported.
+    log = structlog.get_logger()
     while True:
+        log.info("dialling the scheduler", address=settings.scheduler_address.for_workers)
         with contextlib.closing(Link(settings.scheduler_address, runner.model)) as link:
             try:
                 run_steps(link, runner)
             except ConnectionError as error:
-                structlog.get_logger().warning("reconnecting", cause=str(error))
+                log.warning("lost the scheduler", cause=str(error))
 
 
 run_role("worker", WorkerSettings, work)

@@ -1,5 +1,6 @@
 """What this machine, or this container, lets the worker use."""
 
+import contextlib
 import math
 import os
 from pathlib import Path
@@ -9,8 +10,13 @@ import psutil
 CGROUP = Path("/sys/fs/cgroup")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "chairlift")
+def cache_folder(name: str) -> Path | None:
+    """A folder that can be written to, or None. Having no cache only costs time."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    folder = Path(home, "chairlift", name)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
 
 
 def usable_cores() -> int:

@@ -42,10 +42,11 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def load_runner(settings: WorkerSettings, device: Device | None = None) -> Runner:
     started = time.perf_counter()
+    device = device or open_device(settings.device)
     try:
-        runner = _load(settings, device or open_device(settings.device))
-    except torch.OutOfMemoryError as error:
-        raise memory.out_of_memory(error) from error
+        runner = _load(settings, device)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise memory.out_of_memory(error, device) from error
     log.info(
         "loaded",
         seconds=round(time.perf_counter() - started, 1),

@@ -24,7 +24,7 @@ HOST_SHARE = 1 / 3
 CONTEXT_BYTES = 768 << 20
 GRAPH_BYTES = 4 << 20
 REMEDIES = {
-    "cpu": "serve a smaller model, or use a 16-bit --dtype",
+    "cpu": "serve a smaller model, use a 16-bit --dtype, or lower --max-num-seqs",
     "cuda": (
         "raise --gpu-memory-utilization, lower --max-num-batched-tokens or --max-num-seqs, use "
         "--quantization fp8, or stop other programs on this GPU"
@@ -52,7 +52,8 @@ def count_blocks(
     block_bytes = sum(pool.nbytes for cache in block for pool in cache)
     if device.torch.type == "cuda":
         step_bytes = measure_step(model, decoder, device)
-        step_bytes += _graph_allowance(model, step_bytes)
+        # Graphs keep their activations in a pool of their own, which a step's size bounds too.
+        step_bytes = 2 * step_bytes + GRAPH_BYTES * len(Buckets(model).largest_first)
         usual = most = (available := _available(settings, device)) - step_bytes
     else:
         step_bytes = 0
@@ -61,7 +62,11 @@ def count_blocks(
     if settings.kv_cache_tokens is None:
         # Every row at full length can use no more than this.
         most_useful = math.prod(table_shape(model))
-        num_blocks = max(1, min(usual // block_bytes, most_useful))
+        # A server with less than a step's worth would be ready, and refuse nearly everything.
+        least_useful = -(
+            -min(model.max_model_len, model.max_num_batched_tokens) // model.block_size
+        )
+        num_blocks = max(least_useful, min(usual // block_bytes, most_useful))
     else:
         num_blocks = -(-settings.kv_cache_tokens // model.block_size)
     if num_blocks * block_bytes > most:
@@ -90,16 +95,8 @@ def measure_step(model: ModelInfo, decoder: Decoder, device: Device) -> int:
     return peak - before
 
 
-def out_of_memory(error: torch.OutOfMemoryError) -> StartupError:
-    return StartupError(f"the model does not fit: {REMEDIES['cuda']}. {error}")
-
-
-def _graph_allowance(model: ModelInfo, step_bytes: int) -> int:
-    """Graphs keep their activations in a pool of their own, sized by the largest bucket."""
-    buckets = Buckets(model).largest_first
-    return step_bytes * buckets[0].tokens // model.max_num_batched_tokens + GRAPH_BYTES * len(
-        buckets
-    )
+def out_of_memory(error: Exception, device: Device) -> StartupError:
+    return StartupError(f"the model does not fit: {REMEDIES[device.torch.type]}. {error}")
 
 
 def _available(settings: WorkerSettings, device: Device) -> int:

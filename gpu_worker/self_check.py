@@ -3,7 +3,6 @@
 A pass is remembered for each combination of device, versions, code and model shape.
 """
 
-import contextlib
 import hashlib
 import importlib.metadata
 from pathlib import Path
@@ -40,18 +39,17 @@ def check_once(runner: Runner, quantize: MakeLinear | None) -> None:
     platform = _describe(kernels.device)
     setting = platform, shape, kernels.dtype, kernels.cache_dtype, quantize is not None
     code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    stamp = cache_folder() / "checked" / hashlib.sha256(repr(setting).encode() + code).hexdigest()
-    with contextlib.suppress(OSError):  # A cache that cannot be used only costs time.
-        if stamp.exists():
-            return
+    folder = cache_folder("checked")
+    stamp = folder and folder / hashlib.sha256(repr(setting).encode() + code).hexdigest()
+    if stamp and stamp.exists():
+        return
     log.info("checking the kernels", platform=platform)
     if mismatches := check_kernels(kernels, shape, quantize) + check_graphs(runner):
         raise StartupError(
             f"the self-check failed on {platform}, so nothing will be served. --kernels torch is "
             f"slow but avoids the fault. {'; '.join(mismatches)}"
         )
-    with contextlib.suppress(OSError):
-        stamp.parent.mkdir(parents=True, exist_ok=True)
+    if stamp:
         stamp.touch()
 
 

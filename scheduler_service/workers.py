@@ -34,6 +34,7 @@ class Workers:
         self._may_have_messages = asyncio.Event()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.set(zmq.ROUTER_MANDATORY, True)
+        self._socket.set(zmq.SNDHWM, 0)  # Never drop a plan. At most two are in flight.
         self._socket.set(zmq.LINGER, 0)
         self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self._socket.set(zmq.IPV6, "[" in address.for_workers)
@@ -114,7 +115,7 @@ class Workers:
             self._socket.send(identity, zmq.NOBLOCK | zmq.SNDMORE)
             self._socket.send(message.SerializeToString(), zmq.NOBLOCK)
         except zmq.ZMQError as error:
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+            if error.errno != zmq.EHOSTUNREACH:
                 raise
             self._drop(identity)
         # The descriptor signals only changes, and a send can swallow the signal.

@@ -11,7 +11,6 @@ from chairlift.v1.inference_pb2_grpc import InferenceStub
 
 ANSWER_SECONDS = 10.0
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
 
 
 class Connection:
@@ -47,9 +46,8 @@ class Connection:
         try:
             self._stub.Tokenize(api.TokenizeRequest(model=model, messages=[greeting]))
         except grpc.RpcError as error:
-            if error.code() in _REFUSALS:
-                return False
-            raise self._failure(error) from error
+            # Any other failure is the real request's to meet, and to report.
+            return error.code() != grpc.StatusCode.FAILED_PRECONDITION
         return True
 
     def generate(self, starts: Sequence[api.Start]) -> Generator[api.Event, None, None]:

@@ -1,6 +1,7 @@
 """Turns the flags that `chat` and `generate` share, and their input, into requests."""
 
 import argparse
+import io
 
 from chairlift.cli.arguments import SAMPLING_FLAGS
 from chairlift.cli.terminal import CommandError
@@ -26,6 +27,9 @@ def build_start(arguments: argparse.Namespace, prompt: str | list[api.Message]) 
 def decode_input(data: bytes) -> str:
     """The same text, whichever byte order mark and line ends an editor has given it."""
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").strip("\r\n")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise CommandError(f"standard input is not UTF-8 text: {error}") from error
+    lines = text.split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""

@@ -50,6 +50,8 @@ def read_template(path: str | Path) -> Template:
         source = Path(path).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"cannot read the chat template {path}: {error}") from error
+    if not source.strip():
+        raise StartupError(f"the chat template {path} is empty")
     return _compile(source, str(path))
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import tokenizers
+from grpc import StatusCode
 from jinja2 import Template
 
 from chairlift.errors import StartupError
 from chairlift.model_files import ModelFiles
-from gateway.errors import invalid
+from gateway.errors import RequestError
 from gateway.request import Message
 from gateway.text.chat_template import find_template, render
 from gateway.text.detokenizer import Pieces
@@ -43,9 +44,10 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int] | None:
         if self._template is None:
-            raise invalid(
+            raise RequestError(
+                StatusCode.FAILED_PRECONDITION,
                 "messages needs a chat template and this model has none: "
-                "send text, or start the server with --chat-template"
+                "send text, or start the server with --chat-template",
             )
         # The template writes the special tokens itself.
         text = render(self._template, messages, self._special_tokens)

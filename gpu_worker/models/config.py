@@ -10,6 +10,7 @@ import msgspec
 from chairlift.errors import StartupError
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 # What transformers assumes, for each family, where config.json is silent.
 QWEN_DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
@@ -31,6 +32,28 @@ FIXED_OPTIONS = {
     "llama_4_scaling": (),
     "per_layer_config": (),
 }
+ROPE_NEEDS: dict[str, tuple[str, ...]] = {
+    "default": (),
+    "dynamic": (),  # Its scaling begins only past max_position_embeddings, which is our limit.
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+}
+
+
+class Rope(msgspec.Struct, kw_only=True):
+    rope_type: str
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
+    original_max_position_embeddings: Size
+    factor: Positive | None = None
+    low_freq_factor: Positive = 1
+    high_freq_factor: Positive = 1
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: float = 0
+    mscale_all_dim: float = 0
 
 
 class ModelConfig(msgspec.Struct, kw_only=True):
@@ -40,8 +63,8 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     intermediate_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Size
+    num_key_value_heads: int = 0  # 0 until `__post_init__`, where config.json is silent.
+    head_dim: int = 0
     max_position_embeddings: Size
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
@@ -51,8 +74,18 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[str] | None = None
-    rope_parameters: dict[str, Any]
+    rope_parameters: Rope
     dtype: str
+
+    def __post_init__(self) -> None:
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.num_key_value_heads < 0 or self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_dim <= 0 or self.head_dim % 2:
+            raise ValueError(f"head_dim must be positive and even, and is {self.head_dim}")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have one entry for each of num_hidden_layers")
 
     def has_bias(self, projection: str) -> bool:
         if projection.startswith("mlp."):
@@ -88,26 +121,13 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     _refuse_unsupported(raw)
     values = FAMILY_DEFAULTS[raw["model_type"]] | raw
     values["dtype"] = raw.get("dtype") or raw.get("torch_dtype") or "float32"
+    values["rope_parameters"] = _rope_parameters(values)
+    # Null means "the default" for every option but the window, where it means "none".
+    given = {k: v for k, v in values.items() if v is not None or k == "sliding_window"}
     try:
-        values["num_key_value_heads"] = (
-            values.get("num_key_value_heads") or raw["num_attention_heads"]
-        )
-        values["head_dim"] = (
-            values.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"]
-        )
-        values["rope_parameters"] = _rope_parameters(values)
-        config = msgspec.convert(values, ModelConfig)
-    except KeyError as error:
-        raise StartupError(f"config.json has no {error}") from error
-    except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
+        return msgspec.convert(given, ModelConfig)
+    except msgspec.ValidationError as error:
         raise StartupError(f"config.json is not valid: {error}") from error
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
-    if config.head_dim % 2:
-        raise StartupError(f"head_dim must be even, and is {config.head_dim}")
-    if config.layer_types and len(config.layer_types) != config.num_hidden_layers:
-        raise StartupError("layer_types must have one entry for each of num_hidden_layers")
-    return config
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
@@ -134,7 +154,13 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
 def _rope_parameters(values: dict[str, Any]) -> dict[str, Any]:
     """One spelling for the three that checkpoints use."""
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}
-    rope = {name: value for name, value in dict(given).items() if value is not None}
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise StartupError("rope_scaling and rope_parameters must be one object, for all layers")
+    rope = {name: value for name, value in given.items() if value is not None}
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise StartupError("partial_rotary_factor is not supported")
+    if "factor" in rope and not rope.keys() & {"type", "rope_type"}:
+        raise StartupError("rope_scaling has a factor and no rope_type")
     older_type = rope.pop("type", "default")
     rope.setdefault("rope_type", older_type)
     rope.setdefault("rope_theta", values.get("rope_theta") or 10_000.0)
@@ -142,4 +168,11 @@ def _rope_parameters(values: dict[str, Any]) -> dict[str, Any]:
     if trained_len:
         rope["original_max_position_embeddings"] = trained_len
     rope.setdefault("original_max_position_embeddings", values["max_position_embeddings"])
+    for name in ROPE_NEEDS.get(str(rope["rope_type"]), ()):
+        if name not in rope:
+            raise StartupError(f"rope_type {rope['rope_type']!r} needs {name} in config.json")
+    if str(rope["rope_type"]) not in ROPE_NEEDS:
+        raise StartupError(
+            f"rope_type {rope['rope_type']!r} is not supported; these are: {', '.join(ROPE_NEEDS)}"
+        )
     return rope

@@ -21,8 +21,7 @@ class Scheduler:
     """After any event, send every `next_plan()` to the worker and `take_outputs()` to gateways."""
 
     def __init__(self, max_concurrent_requests: int) -> None:
-        self._max_requests = max_concurrent_requests
-        self._num_requests = 0
+        self._max_sequences = max_concurrent_requests  # Each of a request's choices counts.
         self._arrivals = itertools.count()
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By gateway and id.
         self._planners: dict[str, Planner] = {}  # By model.
@@ -109,24 +108,24 @@ class Scheduler:
             max_tokens=submit.max_tokens,
             stop_token_ids=frozenset(submit.stop_token_ids),
             sampling=submit.sampling,
-            num_unfinished=len(submit.choices),
         )
-        if refusal := self._refusal(request):
+        if refusal := self._refusal(request, len(submit.choices)):
             for choice in submit.choices:
                 self._outputs[gateway].ended.add(sequence_id=choice.sequence_id, error=refusal)
             return
-        self._num_requests += 1
         for choice in submit.choices:
             sequence = Sequence(request, choice.sequence_id, choice.index, next(self._arrivals))
             self._sequences[gateway, sequence.id] = sequence
             self._planners[request.model].policy.add(sequence)
 
-    def _refusal(self, request: Request) -> Error | None:
+    def _refusal(self, request: Request, num_choices: int) -> Error | None:
         if request.model not in self._planners:
             return Error(code=UNAVAILABLE, message="no worker is serving this model")
-        if self._num_requests >= self._max_requests:
-            message = f"the server is full: --max-concurrent-requests is {self._max_requests}"
-            return Error(code=RESOURCE_EXHAUSTED, message=message)
+        if len(self._sequences) + num_choices > self._max_sequences:
+            limit = f"--max-concurrent-requests is {self._max_sequences}"
+            if num_choices > self._max_sequences:
+                return Error(code=INVALID_ARGUMENT, message=f"n is {num_choices}, and {limit}")
+            return Error(code=RESOURCE_EXHAUSTED, message=f"the server is full: {limit}")
         # The gateway has checked these, but perhaps against a worker that has since been replaced.
         model = self._planners[request.model].model
         room = min(model.max_model_len, model.num_blocks * model.block_size)
@@ -143,7 +142,7 @@ class Scheduler:
     ) -> None:
         rows, token_ids = unpack(result.rows), unpack(result.token_ids)
         gateways = planner.batch.gateways[rows]
-        for gateway in np.flatnonzero(np.bincount(gateways[chosen])).tolist():
+        for gateway in set(gateways[chosen].tolist()):
             own = chosen & (gateways == gateway)
             outputs = self._outputs[gateway]
             if result.logprobs:
@@ -174,6 +173,3 @@ class Scheduler:
         if not sequence.paused:
             self._planners[request.model].withdraw(sequence)
         del self._sequences[request.gateway, sequence.id]
-        request.num_unfinished -= 1
-        if not request.num_unfinished:
-            self._num_requests -= 1

@@ -16,7 +16,6 @@ class Request:
     max_tokens: int
     stop_token_ids: frozenset[int]
     sampling: Sampling
-    num_unfinished: int  # Of its sequences.
 
 
 @dataclass(eq=False, slots=True)

@@ -6,6 +6,7 @@ from grpc.aio import AioRpcError
 from structlog.testing import capture_logs
 
 from chairlift import wire
+from chairlift.errors import StartupError
 from chairlift.v1 import inference_pb2 as api
 from tests.support.models import TINY_EOS_ID
 
@@ -142,10 +143,16 @@ async def test_a_model_that_does_not_sample_defaults_to_greedy(idle_rig):
     assert submit.sampling.temperature == 0
 
 
-async def test_defaults_are_validated_too(idle_rig):
+async def test_a_bad_default_stops_start_up_and_names_its_file(idle_rig):
     idle_rig.save_json("generation_config.json", top_p=7)
+    with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
+        await idle_rig.start()
+
+
+async def test_defaults_are_validated_too(idle_rig):
+    idle_rig.save_json("generation_config.json", temperature=1e9)
     await idle_rig.start()
-    assert "top_p" in (await refusal(idle_rig, text="a")).details()
+    assert "temperature" in (await refusal(idle_rig, text="a")).details()
 
 
 async def test_a_request_that_can_never_fit_the_pool_is_refused(idle_rig):

@@ -27,7 +27,7 @@ DECODER = SimpleNamespace(make_caches=lambda *_: [[torch.empty(BLOCK_BYTES // 4)
 
 @pytest.fixture
 def gpu(monkeypatch):
-    gpu = SimpleNamespace(total=80 * GIB, ours=15 * GIB, others=0, step=2 * GIB)
+    gpu = SimpleNamespace(total=80 * GIB, ours=15 * GIB, others=0, step=GIB)
 
     def free_and_total():
         return gpu.total - gpu.ours - gpu.others - memory.CONTEXT_BYTES, gpu.total
@@ -45,7 +45,7 @@ def pool_bytes(**settings):
 
 @pytest.mark.parametrize("share", [0.9, 0.4])
 def test_weights_step_and_pool_nearly_fill_the_given_share(gpu, share):
-    used = gpu.ours + gpu.step + pool_bytes(gpu_memory_utilization=share)
+    used = gpu.ours + 2 * gpu.step + pool_bytes(gpu_memory_utilization=share)
     assert share * gpu.total - 2 * GIB < used < share * gpu.total - memory.CONTEXT_BYTES
 
 

@@ -131,6 +131,16 @@ def test_requests_past_the_limit_are_refused_until_one_ends():
     server.finish(server.submit(2, 2))
 
 
+def test_each_choice_counts_towards_the_limit():
+    core = Server(max_requests=3).core
+    for ids in ([0, 1], [2, 3], [4, 5, 6, 7]):
+        choices = [Choice(sequence_id=sequence_id) for sequence_id in ids]
+        submit = Submit(model="m", prompt=pack([1]), choices=choices, max_tokens=1)
+        core.apply(0, Command(submit=submit))
+    codes = [ended.error.code for ended in core.take_outputs()[0].ended]
+    assert codes == [RESOURCE_EXHAUSTED] * 2 + [INVALID_ARGUMENT] * 4
+
+
 @pytest.mark.parametrize("steps", range(14))
 def test_a_cancel_at_any_step_leaks_nothing(steps):
     server = Server(num_blocks=5, max_num_batched_tokens=4)

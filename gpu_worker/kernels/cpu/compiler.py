@@ -19,7 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Numba notices a change in a kernel's own file, and not in the files that it calls.
 _sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(reference_sampling.__file__)]
 _digest = hashlib.sha256(b"".join(path.read_bytes() for path in _sources))
-numba.config.CACHE_DIR = str(cache_folder() / "numba" / _digest.hexdigest()[:16])
+_cache = cache_folder(f"numba/{_digest.hexdigest()[:16]}")
+numba.config.CACHE_DIR = str(_cache or "")
 # With OpenMP, these kernels and torch share one set of threads.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
@@ -36,7 +37,7 @@ def kernel(function: Function) -> Function:
         ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"),
         False,
     )
-    options = {"fastmath": _REGROUP, "error_model": "numpy", "nogil": True, "cache": True}
+    options = {"fastmath": _REGROUP, "error_model": "numpy", "nogil": True, "cache": bool(_cache)}
     return cast(Function, numba.njit(parallel=only_prange, **options)(function))
 
 

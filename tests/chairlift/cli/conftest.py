@@ -24,7 +24,7 @@ class EchoServer(inference_pb2_grpc.InferenceServicer):
 
     def Tokenize(self, request, context):
         if not self.has_chat_template:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no chat template")
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no chat template")
         return api.TokenizeResponse()
 
     def Generate(self, requests, context):

@@ -34,8 +34,8 @@ def test_the_template_is_left_out_when_asked_or_missing(echo):
 
 
 def test_standard_input_from_any_editor_is_the_same_prompt(echo):
-    run_chairlift("generate", "-", "--raw", echo.flag, input="\ufeffé\r\nb\r\n\r\n".encode())
-    assert echo.starts[0].text == "é\nb"
+    run_chairlift("generate", "-", "--raw", echo.flag, input="\ufeff \né\r\nb\rc\r\n\t".encode())
+    assert echo.starts[0].text == "é\nb\nc"
     assert "not UTF-8" in run_chairlift("generate", "-", echo.flag, input=b"\xff").stderr
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from chairlift.plan.v1.plan_pb2 import Logprobs
 from chairlift.v1 import inference_pb2 as api
-from gateway import encoder, link
+from gateway import encoder, link, outbox
 from gateway.text.tokenizer import Tokenizer
 from tests.support.models import TINY_EOS_ID
 
@@ -81,6 +81,16 @@ async def test_complete_returns_whole_choices_in_order(rig):
     choices, submit = await rig.complete(rig.ids("abc"), text="a", n=3)
     assert [choice.index for choice in submit.choices] == [0, 1, 2]
     assert [(choice.index, choice.text) for choice in choices] == [(i, "abc") for i in range(3)]
+
+
+async def test_a_whole_response_past_its_limit_fails_and_stops_the_work(rig, monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_WHOLE_RESPONSE", 5)
+    call = rig.stub.Complete(api.Start(text="a"))
+    sequence_id = await rig.scheduler.next_sequence()
+    rig.scheduler.emit(sequence_id, rig.ids("abcdefgh"))
+    with pytest.raises(grpc.aio.AioRpcError, match="stream it"):
+        await call
+    assert await rig.scheduler.next("cancel") == sequence_id
 
 
 async def test_logprobs_are_labelled_and_finite(rig):
