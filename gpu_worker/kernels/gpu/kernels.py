@@ -236,6 +236,7 @@ class TritonKernels(Kernels):
             VOCAB=vocab_size,
             PADDED_GROUPS=padded_groups,
             num_warps=16,
+            maxnreg=128,  # Left to itself, the assembler spills to get down to 64.
             # Threads branch together on sums, which fusion could round differently in each.
             enable_fp_fusion=False,
         )
