@@ -2,9 +2,9 @@
 
     python -m benchmarks.host_step [ROWS]
 
-A real scheduler process and the worker's real loop talk over their sockets. Triton's launches go
-through its whole Python path to a stand-in driver. CUDA's own calls are left out: a graph replay,
-two copies and an event.
+A real scheduler process and the worker's real loop talk over their sockets, and the scheduler
+streams each step's tokens to a stand-in gateway. CUDA's own calls are left out: two graph replays
+and an event, and the two copies are between host buffers.
 """
 
 import contextlib
@@ -39,8 +39,7 @@ from gpu_worker.runner import Runner
 
 ROUNDS = 7
 STEPS_A_ROUND = 1000
-# The head's matmul really runs, so it is made about as cheap as launching one.
-SHAPE = TOY | {"hidden_size": 16, "vocab_size": 257, "max_position_embeddings": 8192}
+SHAPE = TOY | {"max_position_embeddings": 8192}
 
 
 class InstantDevice(Device):

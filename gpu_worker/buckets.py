@@ -1,5 +1,7 @@
 """The shapes for which steps are captured as graphs. A step is padded up to the nearest."""
 
+import bisect
+
 from chairlift.plan.v1.plan_pb2 import ModelInfo
 from gpu_worker.staging import Shape
 
@@ -25,8 +27,9 @@ class Buckets:
         self.largest_first = sorted(self._decode + self._mixed, reverse=True)
 
     def find(self, num_tokens: int, num_sequences: int) -> Shape | None:
-        for shape in self._decode if num_tokens == num_sequences else self._mixed:
-            if shape.tokens >= num_tokens and shape.sequences >= num_sequences:
+        shapes = self._decode if num_tokens == num_sequences else self._mixed
+        for shape in shapes[bisect.bisect_left(shapes, (num_tokens,)) :]:
+            if shape.sequences >= num_sequences:
                 return shape
         return None
 

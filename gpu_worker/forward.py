@@ -1,6 +1,7 @@
-"""Runs the decoder on a step's columns: from a graph where one fits, and eagerly otherwise."""
+"""A step's work on the device, the decoder and then the draw: from graphs where a bucket fits."""
 
-import functools
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +10,22 @@ from chairlift.plan.v1.plan_pb2 import ModelInfo
 from chairlift.wire import Column
 from gpu_worker.buckets import Buckets
 from gpu_worker.device import Device, Work
-from gpu_worker.kernels.inputs import Step
+from gpu_worker.kernels.inputs import SamplingTables, Step
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.rows import StepColumns, table_shape
 from gpu_worker.staging import EMPTY_STEP, Shape, Staging
+
+
+class Graphs(NamedTuple):
+    decoder: Work
+    draw: Work | None  # In a mixed bucket most rows are padding, and the head would pay for them.
+
+
+class Staged(NamedTuple):
+    """A step on the device. Staging the next one overwrites it."""
+
+    inputs: StepColumns[Tensor]
+    graphs: Graphs | None
 
 
 class Forward:
@@ -21,58 +34,76 @@ class Forward:
         decoder: Decoder,
         model: ModelInfo,
         device: Device,
-        last_token_ids: Tensor,
+        tables: SamplingTables,
         use_graphs: bool,
     ) -> None:
         self._decoder = decoder
         self._device = device
-        self._last_token_ids = last_token_ids
+        self._tables = tables
         self._staging = Staging(device, model)
-        self._block_tables = last_token_ids.new_zeros(table_shape(model))
-        self._table_cells = self._block_tables.view(-1)
+        self._table_cells = tables.top_k.new_zeros(math.prod(table_shape(model)) + 1)
+        self._block_tables = self._table_cells[:-1].view(table_shape(model))
         self._caches = decoder.make_caches(model.num_blocks, model.block_size)
-        # Every graph leaves its result here, so that none holds on to memory of its own.
-        self._hidden = decoder.norm.new_empty(model.max_num_seqs, decoder.config.hidden_size)
+        # Graphs leave their results in these two, so that none holds on to memory of its own.
+        self.hidden = decoder.norm.new_empty(model.max_num_seqs, decoder.config.hidden_size)
+        self._drawn = tables.top_k.new_zeros(model.max_num_seqs)
         self._buckets = Buckets(model) if use_graphs else None
-        self._graphs: dict[Shape, Work] = {}
+        self._graphs: dict[Shape, Graphs] = {}
         # Largest first, since the others then fit in the memory that it took.
         self.uncaptured = list(self._buckets.largest_first) if self._buckets else []
 
-    def run(
-        self, columns: StepColumns[Column], replay: bool = True
-    ) -> tuple[Tensor, StepColumns[Tensor]]:
-        """The sampled tokens' last hidden states, and the columns as the device has them.
-
-        Both may end in padding, and are overwritten by the next call.
-        """
+    def stage(self, columns: StepColumns[Column]) -> Staged:
         num_tokens, num_sequences = len(columns.token_ids), len(columns.rows)
         bucket = self._buckets.find(num_tokens, num_sequences) if self._buckets else None
-        if bucket is not None and bucket not in self._graphs:
+        if bucket is None:
+            # Not every matmul takes an empty batch.
+            shape = Shape(num_tokens, num_sequences, max(1, len(columns.sampled_rows)))
+            return Staged(self._staging.upload(columns, shape), None)
+        if bucket not in self._graphs:
             self.capture(bucket)
-        # Not every matmul takes an empty batch.
-        shape = bucket or Shape(num_tokens, num_sequences, max(1, len(columns.sampled_rows)))
-        inputs = self._staging.upload(columns, shape)
-        if len(columns.table_cells):
-            self._table_cells.index_put_((inputs.table_cells,), inputs.table_values)
-        if bucket is not None and replay:
-            self._graphs[bucket]()
-        else:
-            self._compute(inputs)
-        return self._hidden, inputs
+        return Staged(self._staging.upload(columns, bucket), self._graphs[bucket])
 
-    def warm_up(self, shape: Shape) -> StepColumns[Tensor]:
+    def run_decoder(self, staged: Staged) -> None:
+        """Fills the cache, and `hidden` for the rows that draw."""
+        if staged.graphs:
+            staged.graphs.decoder()
+        else:
+            self._decode(staged.inputs)
+
+    def draw(self, staged: Staged, count: int) -> Tensor:
+        if staged.graphs and staged.graphs.draw:
+            staged.graphs.draw()
+            return self._drawn[:count]
+        return self.draw_with_logits(staged, count)[0]
+
+    def draw_with_logits(self, staged: Staged, count: int) -> tuple[Tensor, Tensor]:
+        logits = self._decoder.head(self.hidden[:count])
+        rows, positions = staged.inputs.sampled_rows, staged.inputs.sampled_positions
+        sample = self._decoder.kernels.sample
+        return sample(logits, rows[:count], positions[:count], self._tables), logits
+
+    def warm_up(self, shape: Shape) -> Staged:
         """A step of nothing but padding, which changes no row and no block."""
-        inputs = self._staging.upload(EMPTY_STEP, shape)
-        self._compute(inputs)
-        return inputs
+        staged = Staged(self._staging.upload(EMPTY_STEP, shape), None)
+        self.run_decoder(staged)
+        return staged
 
     def capture(self, bucket: Shape) -> None:
-        # Compiling a kernel or choosing a matmul cannot happen inside a capture.
-        inputs = self.warm_up(bucket)
-        self._graphs[bucket] = self._device.capture(functools.partial(self._compute, inputs))
+        # A kernel cannot be compiled, nor a matmul chosen, inside a capture. So each runs first.
+        staged = self.warm_up(bucket)
+        graphs = Graphs(self._device.capture(lambda: self.run_decoder(staged)), None)
+        if bucket.tokens == bucket.sequences:
+
+            def draw() -> None:
+                self._drawn[: bucket.sampled] = self.draw(staged, bucket.sampled)
+
+            draw()
+            graphs = graphs._replace(draw=self._device.capture(draw))
+        self._graphs[bucket] = graphs
         self.uncaptured.remove(bucket)
 
-    def _compute(self, inputs: StepColumns[Tensor]) -> None:
+    def _decode(self, inputs: StepColumns[Tensor]) -> None:
+        self._table_cells.index_put_((inputs.table_cells,), inputs.table_values)
         step = Step(
             inputs.positions,
             inputs.slots,
@@ -81,7 +112,7 @@ class Forward:
             inputs.rows,
             self._block_tables,
         )
-        latest = self._last_token_ids.index_select(0, (~inputs.token_ids).clamp_min(0))
+        latest = self._tables.last_token_ids.index_select(0, (~inputs.token_ids).clamp_min(0))
         token_ids = torch.where(inputs.token_ids < 0, latest, inputs.token_ids)
         hidden = self._decoder.forward(token_ids, step, self._caches, inputs.sampled_tokens)
-        self._hidden[: len(hidden)] = hidden
+        self.hidden[: len(hidden)] = hidden

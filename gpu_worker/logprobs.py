@@ -19,8 +19,6 @@ def compute_logprobs(
     logits: Tensor, token_ids: Tensor, counts: Column, device: Device
 ) -> list[Tensor]:
     most = int(counts.max())
-    if most < 0:
-        return []
     wanted = device.upload(np.flatnonzero(counts >= 0).astype(np.int32))
     logprobs = logits.index_select(0, wanted).log_softmax(-1, dtype=torch.float32)
     # A failed row's token is -1.

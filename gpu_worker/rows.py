@@ -34,10 +34,10 @@ class Rows:
     def __init__(self, model: ModelInfo) -> None:
         self._block_size = model.block_size
         self._block_tables = np.zeros(table_shape(model), np.int32)
-        self._num_computed = np.zeros(model.max_num_seqs, np.int32)
+        self._num_computed = np.zeros(model.max_num_seqs, np.intp)
         # What a row joined with. Tokens drawn after that are not kept on the host.
         self._given: dict[int, Column] = {}
-        self._num_given = np.zeros(model.max_num_seqs, np.int32)
+        self._num_given = np.zeros(model.max_num_seqs, np.intp)
 
     def apply(self, plan: Plan) -> StepColumns[Column]:
         for join in plan.joins:
@@ -45,34 +45,41 @@ class Rows:
             self._num_given[join.row] = len(given)
             self._num_computed[join.row] = 0
         width = self._block_tables.shape[1]
-        table_cells = unpack(plan.block_rows) * width + unpack(plan.block_indices)
+        # numpy indexes fastest with its own integer size.
+        rows, num_tokens, block_rows = (
+            unpack(column).astype(np.intp)
+            for column in (plan.rows, plan.num_tokens, plan.block_rows)
+        )
+        table_cells = block_rows * width + unpack(plan.block_indices)
         tables = self._block_tables.ravel()
-        tables[table_cells] = unpack(plan.block_ids)
+        tables[table_cells] = table_values = unpack(plan.block_ids)
 
-        rows, num_tokens = unpack(plan.rows), unpack(plan.num_tokens)
         num_computed, num_given = self._num_computed[rows], self._num_given[rows]
         self._num_computed[rows] = context_lens = num_computed + num_tokens
-        query_starts = np.concatenate([[0], num_tokens.cumsum()])
-        token_rows = rows.repeat(num_tokens)
-        positions = np.arange(len(token_rows)) + (num_computed - query_starts[:-1]).repeat(
-            num_tokens
-        )
-        block_indices, offsets = np.divmod(positions, self._block_size)
+        query_starts = np.zeros(len(rows) + 1, np.intp)
+        query_ends = num_tokens.cumsum(out=query_starts[1:])
+        token_rows, positions = rows, num_computed
+        if query_starts[-1] != len(rows):  # Some row has several tokens.
+            token_rows = rows.repeat(num_tokens)
+            positions = np.arange(len(token_rows)) + (context_lens - query_ends).repeat(num_tokens)
+        block_indices = positions // self._block_size
+        # A token's slot is as far from its position as its block is from its place in the table.
+        shifts = (tables[token_rows * width + block_indices] - block_indices) * self._block_size
         token_ids = ~token_rows
-        for index in np.flatnonzero(num_computed < num_given).tolist():
+        for index in (num_computed < num_given).nonzero()[0].tolist():
             chunk = self._given[rows[index]][num_computed[index] : context_lens[index]]
-            token_ids[query_starts[index] : query_starts[index + 1]] = chunk
+            token_ids[query_starts[index] : query_ends[index]] = chunk
         samples = context_lens >= num_given
         return StepColumns(
             token_ids=token_ids,
             positions=positions,
-            slots=tables[token_rows * width + block_indices] * self._block_size + offsets,
+            slots=positions + shifts,
             query_starts=query_starts,
             context_lens=context_lens,
             rows=rows,
-            sampled_tokens=query_starts[1:][samples] - 1,
+            sampled_tokens=query_ends[samples] - 1,
             sampled_rows=rows[samples],
             sampled_positions=context_lens[samples],
             table_cells=table_cells,
-            table_values=unpack(plan.block_ids),
+            table_values=table_values,
         )

@@ -11,7 +11,7 @@ from gpu_worker.device import Device, Download
 from gpu_worker.forward import Forward
 from gpu_worker.logprobs import compute_logprobs, read_logprobs
 from gpu_worker.models.decoder import Decoder
-from gpu_worker.rows import Rows
+from gpu_worker.rows import Rows, StepColumns
 from gpu_worker.sampler import Sampler
 
 
@@ -30,30 +30,30 @@ class Runner:
         self.model = model
         self.decoder = decoder
         self.device = device
-        self.rows = Rows(model)
+        self._rows = Rows(model)
         self._sampler = Sampler(model.max_num_seqs, model.vocab_size, device)
-        last_token_ids = self._sampler.tables.last_token_ids
-        self.forward = Forward(decoder, model, device, last_token_ids, use_graphs)
+        self.forward = Forward(decoder, model, device, self._sampler.tables, use_graphs)
         self._last_collected = 0.0
+
+    def follow(self, plan: Plan) -> StepColumns[Column]:
+        """Brings the rows up to date, and says what the step must compute."""
+        self._sampler.join(plan.joins)
+        return self._rows.apply(plan)
 
     def launch(self, plan: Plan) -> Launched:
         """Queues the step's work on the device, and does not wait for it."""
         started = time.perf_counter()
-        self._sampler.join(plan.joins)
-        columns = self.rows.apply(plan)
-        hidden, inputs = self.forward.run(columns)
+        columns = self.follow(plan)
+        staged = self.forward.stage(columns)
+        self.forward.run_decoder(staged)
         rows = columns.sampled_rows
         num_logprobs = self._sampler.num_logprobs[rows]
         outputs = []
-        if count := len(rows):
-            logits = self.decoder.head(hidden[:count])
-            token_ids = self.decoder.kernels.sample(
-                logits,
-                inputs.sampled_rows[:count],
-                inputs.sampled_positions[:count],
-                self._sampler.tables,
-            )
+        if np.count_nonzero(num_logprobs >= 0):
+            token_ids, logits = self.forward.draw_with_logits(staged, len(rows))
             outputs = [token_ids, *compute_logprobs(logits, token_ids, num_logprobs, self.device)]
+        elif len(rows):
+            outputs = [self.forward.draw(staged, len(rows))]
         return Launched(plan.step, started, rows, num_logprobs, self.device.download(outputs))
 
     def collect(self, launched: Launched) -> Result:

@@ -11,6 +11,7 @@ import structlog
 import torch
 
 from chairlift.errors import StartupError
+from chairlift.plan.v1.plan_pb2 import Plan
 from gpu_worker.host import cache_folder
 from gpu_worker.kernels.self_check import ModelShape, check_kernels
 from gpu_worker.models.decoder import MakeLinear
@@ -63,10 +64,9 @@ def check_graphs(runner: Runner) -> list[str]:
             or sum(-(-size // model.block_size) for size in prompt_lens) > model.num_blocks
         ):
             continue
-        columns = runner.rows.apply(trial_plan(model, prompt_lens))
-        replayed, eager = (
-            runner.forward.run(columns, replay)[0][: len(prompt_lens)].to(torch.float32, copy=True)
-            for replay in (True, False)
+        plan = trial_plan(model, prompt_lens)
+        (replayed, replayed_ids), (eager, eager_ids) = (
+            _run(runner, plan, replay) for replay in (True, False)
         )
         error = float((replayed - eager).norm() / eager.norm())
         if not eager.isfinite().all():
@@ -76,7 +76,22 @@ def check_graphs(runner: Runner) -> list[str]:
                 f"a replayed graph of {prompt_lens} tokens differs from an eager step by "
                 f"{error:.3g}, past {REPLAY_TOLERANCE}"
             )
+        elif error == 0 and replayed_ids != eager_ids:
+            mismatches.append(
+                f"a replayed graph drew {replayed_ids}, and an eager step drew {eager_ids}"
+            )
     return mismatches
+
+
+def _run(runner: Runner, plan: Plan, replay: bool) -> tuple[torch.Tensor, list[int]]:
+    forward, count = runner.forward, len(plan.joins)
+    staged = forward.stage(runner.follow(plan))
+    if not replay:
+        staged = staged._replace(graphs=None)
+    forward.run_decoder(staged)
+    hidden = forward.hidden[:count].to(torch.float32, copy=True)
+    # Padding rows too, as in a graph, since the head's rounding depends on its shape.
+    return hidden, forward.draw(staged, len(staged.inputs.sampled_rows))[:count].tolist()
 
 
 def _describe(device: torch.device) -> str:

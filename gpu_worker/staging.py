@@ -1,5 +1,7 @@
 """Packs a step's columns into one buffer, padded to a shape, so that they go up in one copy."""
 
+import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +12,22 @@ from chairlift.wire import Column
 from gpu_worker.device import Device
 from gpu_worker.rows import StepColumns
 
+EMPTY_STEP = StepColumns[Column]._make(np.empty(0, np.int32) for _ in StepColumns._fields)
+# Padding tokens write to no slot, padding rows draw nothing, and cell -1 is a spare one.
+PADDING = (
+    StepColumns[int]
+    ._make([0] * len(EMPTY_STEP))
+    ._replace(slots=-1, sampled_rows=-1, table_cells=-1)
+)
+
 
 class Shape(NamedTuple):
     tokens: int
     sequences: int
     sampled: int
 
-    def sizes(self, num_cells: int) -> StepColumns[int]:
+    @property
+    def sizes(self) -> StepColumns[int]:
         return StepColumns(
             token_ids=self.tokens,
             positions=self.tokens,
@@ -25,15 +36,19 @@ class Shape(NamedTuple):
             context_lens=self.sequences,
             rows=self.sequences,
             sampled_tokens=self.sampled,
-            # Graphs read none of the rest, so their places can move from step to step.
             sampled_rows=self.sampled,
             sampled_positions=self.sampled,
-            table_cells=num_cells,
-            table_values=num_cells,
+            # Each new block holds at least one of the step's tokens.
+            table_cells=self.tokens,
+            table_values=self.tokens,
         )
 
 
-EMPTY_STEP = StepColumns[Column]._make(np.empty(0, np.int32) for _ in StepColumns._fields)
+class Layout(NamedTuple):
+    starts: StepColumns[int]
+    padding: Column  # A whole step of it.
+    target: Tensor
+    views: StepColumns[Tensor]
 
 
 class Staging:
@@ -41,22 +56,28 @@ class Staging:
 
     def __init__(self, device: Device, model: ModelInfo) -> None:
         self._device = device
-        tokens, rows = model.max_num_batched_tokens, model.max_num_seqs
-        # A new block holds at least one of the step's tokens.
-        capacity = sum(Shape(tokens, rows, rows).sizes(num_cells=tokens))
-        self._buffer = device.upload(np.zeros(capacity, np.int32))
+        largest = Shape(model.max_num_batched_tokens, model.max_num_seqs, model.max_num_seqs)
+        self._buffer = device.upload(np.zeros(sum(largest.sizes), np.int32))
+        self._layout = functools.lru_cache(maxsize=128)(self._lay_out)
 
     def upload(self, columns: StepColumns[Column], shape: Shape) -> StepColumns[Tensor]:
-        sizes = shape.sizes(len(columns.table_cells))
-        # Padding sequences start where the live tokens end, and padding tokens write to no slot.
-        padding = (0, 0, -1, len(columns.token_ids), 0, 0, 0, -1, 0, 0, 0)
-        staged = self._device.staging(sum(sizes))
-        host, start = staged.numpy(), 0
-        for column, size, filler in zip(columns, sizes, padding, strict=True):
+        starts, padding, target, views = self._layout(shape)
+        staged = self._device.staging(len(padding))
+        host = staged.numpy()
+        host[:] = padding
+        # Padding sequences start, and end, where the live tokens end.
+        host[starts.query_starts : starts.context_lens] = len(columns.token_ids)
+        for column, start in zip(columns, starts, strict=True):
             host[start : start + len(column)] = column
-            if len(column) < size:
-                host[start + len(column) : start + size] = filler
-            start += size
-        target = self._buffer[:start]
         self._device.send(staged, target)
-        return StepColumns._make(target.split_with_sizes(sizes))
+        return views
+
+    def _lay_out(self, shape: Shape) -> Layout:
+        *starts, total = itertools.accumulate(shape.sizes, initial=0)
+        target = self._buffer[:total]
+        return Layout(
+            StepColumns._make(starts),
+            np.array(PADDING, np.int32).repeat(shape.sizes),
+            target,
+            StepColumns._make(target.split_with_sizes(shape.sizes)),
+        )

@@ -15,6 +15,8 @@ from scheduler_service.core.scheduler import Scheduler
 
 # ZeroMQ reports a closed connection only by refusing a send, so one is tried this often.
 PROBE_SECONDS = 0.5
+# As plain integers, since arithmetic on an enum costs microseconds.
+POLLIN, SEND_MORE = int(zmq.POLLIN), int(zmq.SNDMORE)
 
 log = structlog.get_logger()
 
@@ -31,7 +33,9 @@ class Workers:
         self._flush = flush
         self._on_catalogue_change = on_catalogue_change
         self._models: dict[bytes, str] = {}  # By the identity that ZeroMQ gave each connection.
-        self._may_have_messages = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._failure: asyncio.Future[None] = self._loop.create_future()
+        self._is_receiving = False
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.set(zmq.ROUTER_MANDATORY, True)
         self._socket.set(zmq.SNDHWM, 0)  # Never drop a plan. At most two are in flight.
@@ -49,27 +53,30 @@ class Workers:
         self._socket.close()
 
     async def run(self) -> None:
-        # Watching the descriptor directly spares the futures that zmq.asyncio makes per message.
-        loop = asyncio.get_running_loop()
-        loop.add_reader(self._socket.fileno(), self._may_have_messages.set)
+        # A plain callback spares each step the futures and task switches of zmq.asyncio.
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+        probing = asyncio.create_task(self._probe())
         try:
-            await asyncio.gather(self._receive(), self._probe())
+            await asyncio.gather(self._failure, probing)
         finally:
-            loop.remove_reader(self._socket.fileno())
+            probing.cancel()
+            self._loop.remove_reader(self._socket.fileno())
 
     def send_plans(self) -> None:
         for identity, model in list(self._models.items()):
             while identity in self._models and (plan := self._core.next_plan(model)):
                 self._send(identity, SchedulerMessage(plan=plan))
 
-    async def _receive(self) -> None:
-        while True:
-            while int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
-                identity, *frames = self._socket.recv_multipart()
-                self._handle(identity, frames[0])
+    def _receive(self) -> None:
+        self._is_receiving = True
+        try:
+            while not self._socket.closed and int(self._socket.get(zmq.EVENTS)) & POLLIN:
+                identity, frame, *_ = self._socket.recv_multipart()
+                self._handle(identity, frame)
                 self._flush()
-            self._may_have_messages.clear()
-            await self._may_have_messages.wait()
+        except Exception as error:  # The loop would only log it, and the process must end.
+            self._failure.set_exception(error)
+        self._is_receiving = False
 
     async def _probe(self) -> None:
         while True:
@@ -112,14 +119,15 @@ class Workers:
 
     def _send(self, identity: bytes, message: SchedulerMessage) -> None:
         try:
-            self._socket.send(identity, zmq.NOBLOCK | zmq.SNDMORE)
-            self._socket.send(message.SerializeToString(), zmq.NOBLOCK)
+            self._socket.send(identity, SEND_MORE)
+            self._socket.send(message.SerializeToString())
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             self._drop(identity)
         # The descriptor signals only changes, and a send can swallow the signal.
-        self._may_have_messages.set()
+        if not self._is_receiving:
+            self._loop.call_soon(self._receive)
 
     def _drop(self, identity: bytes) -> None:
         if (model := self._models.pop(identity, None)) is not None:

@@ -37,14 +37,14 @@ class BlockTables:
 
     def grow(self, rows: Column, counts: Column) -> NewBlocks:
         """Gives each row its count of blocks. The pool must have them."""
-        new_rows = np.repeat(rows, counts)
+        new_rows = rows.repeat(counts)
         total = len(new_rows)
-        first_of_row = np.repeat(counts.cumsum() - counts, counts)
-        indices = self._num_held[new_rows] + np.arange(total) - first_of_row
+        self._num_held[rows] = num_held = self._num_held[rows] + counts
+        # A row's new entries are the last of its table, and end where its run of `new_rows` does.
+        indices = (num_held - counts.cumsum()).repeat(counts) + np.arange(total)
         ids = self._free[self.num_free - total : self.num_free][::-1].copy()
         self.num_free -= total
         self._tables[indices, new_rows] = ids
-        self._num_held[rows] += counts
         return NewBlocks(new_rows, indices, ids)
 
     def release(self, row: int) -> None:

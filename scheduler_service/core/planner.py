@@ -1,5 +1,7 @@
 """Decides each step for one worker: who is in the batch, and how many tokens each computes."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from chairlift.plan.v1.plan_pb2 import Join, ModelInfo, Plan, Result
@@ -14,6 +16,16 @@ from scheduler_service.core.sequence import Sequence
 WORTH_HIDING = 0.01
 # Newcomers leave this share of the pool for running sequences to grow into.
 HEADROOM = 0.01
+
+
+class Shares(NamedTuple):
+    """The rows that compute in a step, and what each takes."""
+
+    rows: Column
+    num_tokens: Column
+    num_computed: Column  # Once the step is done.
+    num_new_blocks: Column
+    spare_blocks: int  # Left in the pool, or negative.
 
 
 class Planner:
@@ -35,23 +47,18 @@ class Planner:
         """None when there is nothing to do until the next event."""
         if self.num_in_flight >= self._max_in_flight:
             return None
-        rows, num_tokens, num_blocks = self._share_budget()
-        while num_blocks.sum() > self.blocks.num_free:
+        while (shares := self._share_budget()).spare_blocks < 0:
             if self.num_in_flight:
                 # That result may free blocks, and waiting means that no victim loses a token.
                 return None
             self._preempt()
-            rows, num_tokens, num_blocks = self._share_budget()
-        joins = self._admit(
-            self.model.max_num_batched_tokens - int(num_tokens.sum()),
-            self.blocks.num_free - int(num_blocks.sum()),
-        )
+        joins = self._admit(shares) if len(self.policy) else []
         if joins:
-            rows, num_tokens, num_blocks = self._share_budget()
-        if not len(rows):
+            shares = self._share_budget()
+        if not len(shares.rows):
             return None
-        new_blocks = self.blocks.grow(rows, num_blocks)
-        self.batch.advance(rows, num_tokens)
+        new_blocks = self.blocks.grow(shares.rows, shares.num_new_blocks)
+        self.batch.advance(shares.rows, shares.num_computed)
         self._last_planned += 1
         return Plan(
             step=self._last_planned,
@@ -59,8 +66,8 @@ class Planner:
             block_rows=pack(new_blocks.rows),
             block_indices=pack(new_blocks.indices),
             block_ids=pack(new_blocks.ids),
-            rows=pack(rows),
-            num_tokens=pack(num_tokens),
+            rows=pack(shares.rows),
+            num_tokens=pack(shares.num_tokens),
         )
 
     def mark_settled(self, result: Result) -> None:
@@ -77,18 +84,19 @@ class Planner:
             self.blocks.release(sequence.row)
             self.batch.leave(sequence.row)
 
-    def _share_budget(self) -> tuple[Column, Column, Column]:
-        """The rows that compute, with the tokens and the new blocks that each takes."""
+    def _share_budget(self) -> Shares:
         rows = self.batch.rows
         gaps = self.batch.gaps(rows)
         # Rows are in joining order, and one joins only when the budget covers all before it. So
         # at most the last is in the middle of a prompt, and decoding rows are never crowded out.
-        budget_left = self.model.max_num_batched_tokens - (gaps.cumsum() - gaps)
-        num_tokens = np.minimum(gaps, budget_left)
+        overshoot = np.maximum(gaps.cumsum() - self.model.max_num_batched_tokens, 0)
+        num_tokens = gaps - overshoot
         computing = num_tokens > 0
         rows, num_tokens = rows[computing], num_tokens[computing]
-        num_blocks = self.blocks.shortfall(rows, self.batch.num_computed[rows] + num_tokens)
-        return rows, num_tokens, num_blocks
+        num_computed = self.batch.num_computed[rows] + num_tokens
+        num_new_blocks = self.blocks.shortfall(rows, num_computed)
+        spare_blocks = self.blocks.num_free - int(np.add.reduce(num_new_blocks))
+        return Shares(rows, num_tokens, num_computed, num_new_blocks, spare_blocks)
 
     def _preempt(self) -> None:
         victim = self.policy.next_to_preempt(self.batch.sequences.values())
@@ -96,7 +104,9 @@ class Planner:
         self.policy.add(victim)
         self.num_preemptions += 1
 
-    def _admit(self, spare_tokens: int, spare_blocks: int) -> list[Join]:
+    def _admit(self, shares: Shares) -> list[Join]:
+        spare_tokens = self.model.max_num_batched_tokens - int(shares.num_tokens.sum())
+        spare_blocks = shares.spare_blocks
         joins: list[Join] = []
         while spare_tokens > 0 and not self.batch.is_full:
             sequence = self.policy.next_to_join()

@@ -8,7 +8,7 @@ import numpy as np
 from chairlift.link.v1.link_pb2 import Catalogue, Command, Ended, ModelStats, Outputs, Submit
 from chairlift.plan.v1.plan_pb2 import ModelInfo, Plan, Result
 from chairlift.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Error
-from chairlift.wire import NO_TOKEN, PROTOCOL_VERSION, pack, unpack
+from chairlift.wire import NO_TOKEN, PROTOCOL_VERSION, Column, pack, unpack
 from scheduler_service.core.planner import Planner
 from scheduler_service.core.policy import FirstCome
 from scheduler_service.core.sequence import Request, Sequence
@@ -36,7 +36,7 @@ class Scheduler:
         error = Error(code=UNAVAILABLE, message="the worker was lost")
         for sequence in [s for s in self._sequences.values() if s.request.model == model]:
             self._end(sequence, Ended(error=error))
-        self._totals[model].num_preemptions_total += self._planners.pop(model).num_preemptions
+        _add_totals(self._totals[model], self._planners.pop(model))
 
     def remove_gateway(self, gateway: int) -> None:
         for sequence in [s for s in self._sequences.values() if s.request.gateway == gateway]:
@@ -57,18 +57,22 @@ class Scheduler:
         return self._planners[model].next_plan()
 
     def settle(self, model: str, result: Result) -> None:
-        planner, totals = self._planners[model], self._totals[model]
+        planner = self._planners[model]
         planner.mark_settled(result)
         batch = planner.batch
-        rows, token_ids = unpack(result.rows), unpack(result.token_ids)
+        # numpy indexes fastest with its own integer size.
+        rows, token_ids = (unpack(c).astype(np.intp) for c in (result.rows, result.token_ids))
         # A sequence may have left since this step was planned, and another taken its row.
         current = batch.unchanged_since(result.step, rows)
         drawn = current & (token_ids != NO_TOKEN)
-        self._send_tokens(planner, result, drawn)
-        recorded = batch.record(rows[current], token_ids[current])
-        totals.prompt_tokens_total += recorded.num_prompt_tokens
-        totals.generation_tokens_total += int(np.count_nonzero(drawn))
-        for sequence, token_id in recorded.may_end:
+        for gateway in batch.num_by_gateway:
+            (own,) = (drawn & (batch.gateways[rows] == gateway)).nonzero()
+            if len(own):
+                self._add_logprobs(self._outputs[gateway], result, own)
+                self._outputs[gateway].sequence_ids += pack(batch.sequence_ids[rows[own]], "<i8")
+                self._outputs[gateway].token_ids += pack(token_ids[own])
+                self._totals[model].generation_tokens_total += len(own)
+        for sequence, token_id in batch.record(rows[current], token_ids[current]):
             if token_id == NO_TOKEN:
                 message = "the model's logits were not finite; try a wider --dtype"
                 self._end(sequence, Ended(error=Error(code=INTERNAL, message=message)))
@@ -96,7 +100,7 @@ class Scheduler:
                 stats.num_requests_running = len(planner.batch.sequences)
                 stats.num_requests_waiting = num_live - stats.num_requests_running
                 stats.kv_cache_usage_perc = 1 - planner.blocks.num_free / planner.blocks.num_blocks
-                stats.num_preemptions_total += planner.num_preemptions
+                _add_totals(stats, planner)
             report.append(stats)
         return report
 
@@ -137,22 +141,16 @@ class Scheduler:
             return Error(code=INVALID_ARGUMENT, message=message)
         return None
 
-    def _send_tokens(
-        self, planner: Planner, result: Result, chosen: np.typing.NDArray[np.bool_]
-    ) -> None:
-        rows, token_ids = unpack(result.rows), unpack(result.token_ids)
-        gateways = planner.batch.gateways[rows]
-        for gateway in set(gateways[chosen].tolist()):
-            own = chosen & (gateways == gateway)
-            outputs = self._outputs[gateway]
-            if result.logprobs:
-                places = own.cumsum() - 1 + len(unpack(outputs.token_ids))
-                for logprobs in result.logprobs:
-                    if own[logprobs.index]:
-                        outputs.logprobs.append(logprobs)
-                        outputs.logprobs[-1].index = places[logprobs.index]
-            outputs.sequence_ids += pack(planner.batch.sequence_ids[rows[own]], "<i8")
-            outputs.token_ids += pack(token_ids[own])
+    def _add_logprobs(self, outputs: Outputs, result: Result, own: Column) -> None:
+        """Copies those of the result's tokens at `own`, which are about to join `outputs`."""
+        if not result.logprobs:
+            return
+        first = len(unpack(outputs.token_ids))
+        places = {index: place for place, index in enumerate(own.tolist(), first)}
+        for logprobs in result.logprobs:
+            if logprobs.index in places:
+                outputs.logprobs.append(logprobs)
+                outputs.logprobs[-1].index = places[logprobs.index]
 
     def _set_paused(self, sequence: Sequence, paused: bool) -> None:
         # A token in flight at a pause is dropped. The same draw is made again on resumption.
@@ -173,3 +171,8 @@ class Scheduler:
         if not sequence.paused:
             self._planners[request.model].withdraw(sequence)
         del self._sequences[request.gateway, sequence.id]
+
+
+def _add_totals(stats: ModelStats, planner: Planner) -> None:
+    stats.num_preemptions_total += planner.num_preemptions
+    stats.prompt_tokens_total += planner.batch.num_prompt_tokens

@@ -35,7 +35,9 @@ def start(folder, dtype="float32", **settings):
 def test_replayed_steps_give_transformers_tokens(tiny):
     folder, oracle = tiny
     engine, prompts = start(folder), random_prompts([7, 19, 5])
-    generations = [engine.submit(prompt, 8, logprobs=1) for prompt in prompts]
+    # Once the first has gone, no row wants logits, and the draw is replayed too.
+    generations = [engine.submit(prompts[0], 8, logprobs=1)]
+    generations += [engine.submit(prompt, 8) for prompt in prompts[1:]]
     engine.run()
     assert_greedy(oracle, prompts, [generation.token_ids for generation in generations], 8)
     expected = output_logits(oracle, prompts[0], generations[0].token_ids).log_softmax(-1).amax(-1)
@@ -55,14 +57,15 @@ def test_a_replay_equals_an_eager_step_and_padding_writes_nowhere(tmp_path, monk
     runner = start(tmp_path, **settings).runner
     pools = [pool.view(torch.uint8) for cache in runner.forward._caches for pool in cache]
     for prompt_lens in ([1, 1, 1], [3, 2], [5, 1]):
-        columns = runner.rows.apply(trial_plan(runner.model, prompt_lens))
+        columns = runner.follow(trial_plan(runner.model, prompt_lens))
         states = []
         for replay in (True, False):
             for pool in pools:
                 pool.fill_(0xFF)  # NaN in every float type.
-            hidden, inputs = runner.forward.run(columns, replay)
-            states.append(hidden[: len(prompt_lens)].clone())
-            assert len(inputs.token_ids) > sum(prompt_lens), "the step has no padding"
+            staged = runner.forward.stage(columns)
+            runner.forward.run_decoder(staged if replay else staged._replace(graphs=None))
+            states.append(runner.forward.hidden[: len(prompt_lens)].clone())
+            assert len(staged.inputs.token_ids) > sum(prompt_lens), "the step has no padding"
             for pool in pools:
                 written = (pool != 0xFF).any(3).any(1).flatten().nonzero()[:, 0]
                 assert written.tolist() == columns.slots.tolist()
@@ -74,16 +77,22 @@ def test_start_up_captures_only_a_few_graphs(tiny):
     assert forward._graphs and forward.uncaptured
 
 
-def test_a_graph_that_ignores_new_inputs_stops_the_worker(tiny, tmp_path, monkeypatch):
-    def capture_a_copy(self, bucket):
-        stale = self.warm_up(bucket)
-        stale = stale._replace(token_ids=stale.token_ids.clone())
-        self._graphs[bucket] = self._device.capture(lambda: self._compute(stale))
+@pytest.mark.parametrize(
+    ("column", "report"), [("token_ids", "differs from an eager"), ("sampled_rows", "graph drew")]
+)
+def test_a_graph_that_ignores_new_inputs_stops_the_worker(
+    tiny, tmp_path, monkeypatch, column, report
+):
+    def warm_up_on_a_copy(self, shape):
+        staged = warm_up(self, shape)
+        copy = {column: getattr(staged.inputs, column).clone()}
+        return staged._replace(inputs=staged.inputs._replace(**copy))
 
+    warm_up = Forward.warm_up
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(self_check, "check_kernels", lambda *_: [])
-    monkeypatch.setattr(Forward, "capture", capture_a_copy)
-    with pytest.raises(StartupError, match=r"self-check failed.*replayed graph"):
+    monkeypatch.setattr(Forward, "warm_up", warm_up_on_a_copy)
+    with pytest.raises(StartupError, match=f"self-check failed.*{report}"):
         start(tiny[0])
 
 

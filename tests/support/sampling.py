@@ -3,12 +3,9 @@
 import torch
 from hypothesis import strategies as st
 
-from chairlift.plan.v1.plan_pb2 import Join, Sampling
-from chairlift.wire import pack
-from gpu_worker.device import Device
+from gpu_worker.kernels.cases import make_tables
 from gpu_worker.kernels.inputs import SamplingTables
 from gpu_worker.kernels.reference_sampling import sample
-from gpu_worker.sampler import Sampler
 
 MIN_VOCAB_SIZE = 20
 row_settings = st.fixed_dictionaries(
@@ -24,19 +21,6 @@ row_settings = st.fixed_dictionaries(
         "seed": st.integers(-(2**63), 2**63 - 1),
     }
 )
-
-
-def make_tables(settings, vocab_size, device="cpu"):
-    sampler = Sampler(len(settings), vocab_size, Device(str(device)))
-    sampler.tables.token_counts.fill_(99)
-    off = {"top_p": 1, "repetition_penalty": 1}
-    sampler.join(
-        [
-            Join(row=row, prompt=pack([1, 2]), output=pack([2, 3, 3]), sampling=Sampling(**off | s))
-            for row, s in enumerate(settings)
-        ]
-    )
-    return sampler.tables
 
 
 def assert_samples_as_twin(kernels, settings, vocab_size, dtype=torch.float32, num_steps=3):
