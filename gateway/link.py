@@ -97,11 +97,11 @@ class SchedulerLink:
             if listener.model is model:
                 listener.fail(model_lost())
 
-    async def stats(self) -> Sequence[link_pb2.ModelStats] | None:
+    async def stats(self) -> Sequence[inference_pb2.ModelStats] | None:
         """None when the scheduler does not answer."""
         try:
-            response: link_pb2.GetStatsResponse = await self._stub.GetStats(
-                link_pb2.GetStatsRequest(), timeout=STATS_TIMEOUT_SECONDS
+            response: inference_pb2.GetStatsResponse = await self._stub.GetStats(
+                inference_pb2.GetStatsRequest(), timeout=STATS_TIMEOUT_SECONDS
             )
         except grpc.aio.AioRpcError:
             return None

@@ -7,12 +7,8 @@ from typing import Any
 
 import grpc
 
-from chairlift.link.v1.link_pb2 import (
-    GetStatsRequest,
-    GetStatsResponse,
-    LinkRequest,
-    LinkResponse,
-)
+from chairlift.link.v1.link_pb2 import LinkRequest, LinkResponse
+from chairlift.v1.inference_pb2 import GetStatsRequest, GetStatsResponse
 from scheduler_service.core.scheduler import Scheduler
 
 # Gateways read without pause, so one that falls this many steps behind is stuck and is dropped.

@@ -95,7 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
         "prompts",
         nargs="+",
         metavar="PROMPT",
-        type=_explained(unicode_text),
+        type=explained(unicode_text),
         help="a prompt, or - to read one from standard input",
     )
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
@@ -112,16 +112,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_client_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ClientSettings)
-    text = _explained(unicode_text)
+    text = explained(unicode_text)
     parser.add_argument("--model", type=text, default="", help="needed when several are served")
     parser.add_argument("--system", type=text, help="a system message")
-    parser.add_argument("--max-tokens", type=_explained(positive_int), help="the longest reply")
+    parser.add_argument("--max-tokens", type=explained(positive_int), help="the longest reply")
     parser.add_argument("--stop", type=text, action="append", help="end at this text; repeatable")
     for name, (parse, description) in SAMPLING_FLAGS.items():
-        parser.add_argument(flag_name(name), type=_explained(parse), help=description)
+        parser.add_argument(flag_name(name), type=explained(parse), help=description)
 
 
-def _explained(parse: Parser) -> Parser:
+def explained(parse: Parser) -> Parser:
     """argparse shows the message of an ArgumentTypeError, and hides that of a ValueError."""
 
     def parse_or_explain(text: str) -> object:

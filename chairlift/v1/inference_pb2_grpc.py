@@ -55,6 +55,11 @@ class InferenceStub(object):
                 request_serializer=chairlift_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=chairlift_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/chairlift.v1.Inference/GetStats',
+                request_serializer=chairlift_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=chairlift_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer(object):
@@ -91,6 +96,13 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStats(self, request, context):
+        """Reads the batch, the queue and the totals as they are now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -113,6 +125,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=chairlift_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
                     response_serializer=chairlift_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=chairlift_dot_v1_dot_inference__pb2.GetStatsRequest.FromString,
+                    response_serializer=chairlift_dot_v1_dot_inference__pb2.GetStatsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -224,6 +241,33 @@ class Inference(object):
             '/chairlift.v1.Inference/ListModels',
             chairlift_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
             chairlift_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/chairlift.v1.Inference/GetStats',
+            chairlift_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
+            chairlift_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

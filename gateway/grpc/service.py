@@ -55,6 +55,11 @@ class InferenceService:
             )
         return response
 
+    async def GetStats(self, _request: object, context: Context) -> api.GetStatsResponse:
+        if (models := await self._pipeline.link.stats()) is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the scheduler does not answer")
+        return api.GetStatsResponse(models=models)
+
 
 async def _read_requests(context: Context, session: Session) -> None:
     try:

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from chairlift.link.v1.link_pb2 import ModelStats
+from chairlift.v1.inference_pb2 import ModelStats
 from gateway.pipeline import Pipeline
 
 # Each is a field of ModelStats.

@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from chairlift.link.v1.link_pb2 import Catalogue, Command, Ended, ModelStats, Outputs, Submit
+from chairlift.link.v1.link_pb2 import Catalogue, Command, Ended, Outputs, Submit
 from chairlift.plan.v1.plan_pb2 import ModelInfo, Plan, Result
-from chairlift.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Error
+from chairlift.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Error, ModelStats
 from chairlift.wire import NO_TOKEN, PROTOCOL_VERSION, Column, pack, unpack
 from scheduler_service.core.planner import Planner
 from scheduler_service.core.policy import FirstCome

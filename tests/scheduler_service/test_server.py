@@ -9,9 +9,10 @@ import pytest
 
 from chairlift.address import SchedulerAddress
 from chairlift.errors import StartupError
-from chairlift.link.v1.link_pb2 import Choice, Command, GetStatsRequest, LinkRequest, Submit
+from chairlift.link.v1.link_pb2 import Choice, Command, LinkRequest, Submit
 from chairlift.link.v1.link_pb2_grpc import SchedulerServiceStub
 from chairlift.settings import SchedulerSettings
+from chairlift.v1.inference_pb2 import GetStatsRequest
 from chairlift.wire import pack, unpack
 from gpu_worker import link as worker_link
 from gpu_worker.link import Link

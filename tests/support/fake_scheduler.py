@@ -7,6 +7,7 @@ import grpc
 from chairlift import wire
 from chairlift.link.v1 import link_pb2, link_pb2_grpc
 from chairlift.v1 import inference_pb2 as api
+from chairlift.v1.inference_pb2 import GetStatsResponse
 
 
 class FakeScheduler:
@@ -74,7 +75,7 @@ class FakeScheduler:
             reader.cancel()
 
     async def GetStats(self, _request, _context):
-        return link_pb2.GetStatsResponse(models=self.stats)
+        return GetStatsResponse(models=self.stats)
 
     async def _read(self, context):
         while (request := await context.read()) is not grpc.aio.EOF:

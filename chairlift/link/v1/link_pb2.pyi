@@ -27,20 +27,22 @@ class Command(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[int] = ..., pause: _Optional[int] = ..., resume: _Optional[int] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("model", "prompt", "choices", "max_tokens", "stop_token_ids", "sampling")
+    __slots__ = ("model", "prompt", "choices", "max_tokens", "stop_token_ids", "sampling", "priority")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: bytes
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
     max_tokens: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: _plan_pb2.Sampling
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[bytes] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_plan_pb2.Sampling, _Mapping]] = ...) -> None: ...
+    priority: int
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[bytes] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_plan_pb2.Sampling, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("sequence_id", "index")
@@ -67,16 +69,18 @@ class Catalogue(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[_plan_pb2.ModelInfo, _Mapping]]] = ..., protocol_version: _Optional[int] = ...) -> None: ...
 
 class Outputs(_message.Message):
-    __slots__ = ("sequence_ids", "token_ids", "logprobs", "ended")
+    __slots__ = ("sequence_ids", "token_ids", "logprobs", "ended", "prompt_logprobs")
     SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     sequence_ids: bytes
     token_ids: bytes
     logprobs: _containers.RepeatedCompositeFieldContainer[_plan_pb2.Logprobs]
     ended: _containers.RepeatedCompositeFieldContainer[Ended]
-    def __init__(self, sequence_ids: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., logprobs: _Optional[_Iterable[_Union[_plan_pb2.Logprobs, _Mapping]]] = ..., ended: _Optional[_Iterable[_Union[Ended, _Mapping]]] = ...) -> None: ...
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_plan_pb2.PromptLogprobs]
+    def __init__(self, sequence_ids: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., logprobs: _Optional[_Iterable[_Union[_plan_pb2.Logprobs, _Mapping]]] = ..., ended: _Optional[_Iterable[_Union[Ended, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_plan_pb2.PromptLogprobs, _Mapping]]] = ...) -> None: ...
 
 class Ended(_message.Message):
     __slots__ = ("sequence_id", "reason", "error")
@@ -87,31 +91,3 @@ class Ended(_message.Message):
     reason: _inference_pb2.FinishReason
     error: _inference_pb2.Error
     def __init__(self, sequence_id: _Optional[int] = ..., reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[_Union[_inference_pb2.Error, _Mapping]] = ...) -> None: ...
-
-class GetStatsRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class GetStatsResponse(_message.Message):
-    __slots__ = ("models",)
-    MODELS_FIELD_NUMBER: _ClassVar[int]
-    models: _containers.RepeatedCompositeFieldContainer[ModelStats]
-    def __init__(self, models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ...) -> None: ...
-
-class ModelStats(_message.Message):
-    __slots__ = ("model", "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "num_preemptions_total", "prompt_tokens_total", "generation_tokens_total")
-    MODEL_FIELD_NUMBER: _ClassVar[int]
-    NUM_REQUESTS_RUNNING_FIELD_NUMBER: _ClassVar[int]
-    NUM_REQUESTS_WAITING_FIELD_NUMBER: _ClassVar[int]
-    KV_CACHE_USAGE_PERC_FIELD_NUMBER: _ClassVar[int]
-    NUM_PREEMPTIONS_TOTAL_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_TOKENS_TOTAL_FIELD_NUMBER: _ClassVar[int]
-    GENERATION_TOKENS_TOTAL_FIELD_NUMBER: _ClassVar[int]
-    model: str
-    num_requests_running: int
-    num_requests_waiting: int
-    kv_cache_usage_perc: float
-    num_preemptions_total: int
-    prompt_tokens_total: int
-    generation_tokens_total: int
-    def __init__(self, model: _Optional[str] = ..., num_requests_running: _Optional[int] = ..., num_requests_waiting: _Optional[int] = ..., kv_cache_usage_perc: _Optional[float] = ..., num_preemptions_total: _Optional[int] = ..., prompt_tokens_total: _Optional[int] = ..., generation_tokens_total: _Optional[int] = ...) -> None: ...

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from chairlift.link.v1 import link_pb2 as chairlift_dot_link_dot_v1_dot_link__pb2
+from chairlift.v1 import inference_pb2 as chairlift_dot_v1_dot_inference__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -42,8 +43,8 @@ class SchedulerServiceStub(object):
                 _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/chairlift.link.v1.SchedulerService/GetStats',
-                request_serializer=chairlift_dot_link_dot_v1_dot_link__pb2.GetStatsRequest.SerializeToString,
-                response_deserializer=chairlift_dot_link_dot_v1_dot_link__pb2.GetStatsResponse.FromString,
+                request_serializer=chairlift_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=chairlift_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
 
 
@@ -76,8 +77,8 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
-                    request_deserializer=chairlift_dot_link_dot_v1_dot_link__pb2.GetStatsRequest.FromString,
-                    response_serializer=chairlift_dot_link_dot_v1_dot_link__pb2.GetStatsResponse.SerializeToString,
+                    request_deserializer=chairlift_dot_v1_dot_inference__pb2.GetStatsRequest.FromString,
+                    response_serializer=chairlift_dot_v1_dot_inference__pb2.GetStatsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,8 +134,8 @@ class SchedulerService(object):
             request,
             target,
             '/chairlift.link.v1.SchedulerService/GetStats',
-            chairlift_dot_link_dot_v1_dot_link__pb2.GetStatsRequest.SerializeToString,
-            chairlift_dot_link_dot_v1_dot_link__pb2.GetStatsResponse.FromString,
+            chairlift_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
+            chairlift_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from chairlift.link.v1.link_pb2 import ModelStats
+from chairlift.v1.inference_pb2 import ModelStats
 
 FIGURES = {
     "num_requests_running": 1,
