@@ -1,0 +1,125 @@
+"""The two clients. They differ only in how they wait."""
+
+# ruff: noqa: ASYNC109 (a timeout here is also the deadline that the server is given)
+
+import asyncio
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Generic, Self, TypeVar, Unpack
+
+from chairlift.address import host_and_port
+from chairlift.client.connection import Connection
+from chairlift.client.generation import AsyncGeneration, Generation
+from chairlift.client.requests import Messages, Options, build_start, build_tokenize
+from chairlift.flags import variable_name
+from chairlift.settings import GatewaySettings
+from chairlift.v1 import inference_pb2 as api
+
+ANSWER_SECONDS = 30.0
+AnyGeneration = TypeVar("AnyGeneration", Generation, AsyncGeneration)
+
+
+class _BaseClient(ABC, Generic[AnyGeneration]):
+    def __init__(self, address: str | None = None) -> None:
+        """`address` is the gRPC HOST:PORT. Left out: CHAIRLIFT_ADDRESS, or 127.0.0.1:50051."""
+        self.address = (
+            address
+            or os.environ.get(variable_name("address"))
+            or host_and_port(GatewaySettings.host, GatewaySettings.grpc_port)
+        )
+        self._connection = Connection(self.address)
+
+    def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> AnyGeneration:
+        """Starts to continue text or token ids as they stand, and returns at once."""
+        field = "text" if isinstance(prompt, str) else "token_ids"
+        return self.submit(build_start({field: prompt}, options))
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> AnyGeneration:
+        """Starts a reply through the model's chat template, and returns at once."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.submit(build_start({"messages": messages}, options))
+
+    @abstractmethod
+    def submit(self, start: api.Start) -> AnyGeneration:
+        """Starts a generation from the API's own message."""
+
+    def close(self) -> None:
+        """Cancels all that is running. Its readers get a CANCELLED error."""
+        self._connection.close()
+
+    def _tokenize(
+        self, prompt: Messages, model: str, timeout: float | None
+    ) -> Future[api.TokenizeResponse]:
+        return self._connection.call("Tokenize", build_tokenize(prompt, model), timeout)
+
+    def _models(self, timeout: float | None) -> Future[api.ListModelsResponse]:
+        return self._connection.call("ListModels", api.ListModelsRequest(), timeout)
+
+    def _stats(self, timeout: float | None) -> Future[api.GetStatsResponse]:
+        return self._connection.call("GetStats", api.GetStatsRequest(), timeout)
+
+
+class Client(_BaseClient[Generation]):
+    """Runs any number of generations on one stream. Threads may share it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def submit(self, start: api.Start) -> Generation:
+        return Generation(self._connection, start)
+
+    def tokenize(
+        self, prompt: Messages, *, model: str = "", timeout: float | None = ANSWER_SECONDS
+    ) -> list[int]:
+        """The token ids of plain text, or of a list of messages in the chat template."""
+        return list(self._tokenize(prompt, model, timeout).result().token_ids)
+
+    def models(self, *, timeout: float | None = ANSWER_SECONDS) -> list[api.Model]:
+        """The models that can be requested now."""
+        return list(self._models(timeout).result().models)
+
+    def stats(self, *, timeout: float | None = ANSWER_SECONDS) -> list[api.ModelStats]:
+        """Each model's batch, queue and totals."""
+        return list(self._stats(timeout).result().models)
+
+
+class AsyncClient(_BaseClient[AsyncGeneration]):
+    """`Client` for asyncio. Use each one in a single event loop."""
+
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        self.close()
+
+    def submit(self, start: api.Start) -> AsyncGeneration:
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():  # Its events would go to the other.
+            raise RuntimeError("this AsyncClient belongs to another event loop: make a new one")
+        return AsyncGeneration(self._connection, start)
+
+    async def tokenize(
+        self,
+        prompt: Messages,
+        *,
+        model: str = "",
+        timeout: float | None = ANSWER_SECONDS,
+    ) -> list[int]:
+        """The token ids of plain text, or of a list of messages in the chat template."""
+        return list((await asyncio.wrap_future(self._tokenize(prompt, model, timeout))).token_ids)
+
+    async def models(self, *, timeout: float | None = ANSWER_SECONDS) -> list[api.Model]:
+        """The models that can be requested now."""
+        return list((await asyncio.wrap_future(self._models(timeout))).models)
+
+    async def stats(self, *, timeout: float | None = ANSWER_SECONDS) -> list[api.ModelStats]:
+        """Each model's batch, queue and totals."""
+        return list((await asyncio.wrap_future(self._stats(timeout))).models)

@@ -1,0 +1,74 @@
+"""Turns Python arguments into the API's messages."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+from grpc import StatusCode
+
+from chairlift.client.errors import ChairliftError
+from chairlift.v1 import inference_pb2 as api
+
+# A string is one message from the user.
+Messages = str | Sequence[Mapping[str, str]]
+
+
+class Options(TypedDict, total=False):
+    """The fields of `Start` and `Sampling` in inference.proto, and a timeout in seconds."""
+
+    model: str
+    max_tokens: int | None
+    min_tokens: int
+    n: int | None
+    timeout: float | None
+    priority: int
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+
+
+def build_start(prompt: Mapping[str, Any], options: Options) -> api.Start:
+    fields: dict[str, Any] = dict(options)
+    if unknown := fields.keys() - Options.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    if isinstance(fields.get("stop"), str):  # Or each of its characters would be a stop string.
+        fields["stop"] = [fields["stop"]]
+    if (timeout := fields.pop("timeout", None)) is not None:
+        if not 0 < timeout <= 1e9:
+            raise ChairliftError(StatusCode.INVALID_ARGUMENT, "timeout must be above 0, up to 1e9")
+        fields["timeout_ms"] = math.ceil(timeout * 1000)
+    start = api.Start()
+    for name, value in {**prompt, **fields}.items():
+        with _blaming(name):
+            if name in api.Sampling.DESCRIPTOR.fields_by_name:
+                start.sampling.MergeFrom(api.Sampling(**{name: value}))
+            else:
+                start.MergeFrom(api.Start(**{name: value}))
+    return start
+
+
+def build_tokenize(prompt: Messages, model: str) -> api.TokenizeRequest:
+    fields: dict[str, Any] = {"text" if isinstance(prompt, str) else "messages": prompt}
+    with _blaming("prompt"):
+        return api.TokenizeRequest(model=model, **fields)
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """Protobuf's own errors do not say which value it could not encode."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ChairliftError(StatusCode.INVALID_ARGUMENT, f"{name}: {error}") from error

@@ -1,0 +1,104 @@
+"""One Generate call, shared by many generations."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+
+import grpc
+
+from chairlift.client.errors import ChairliftError, client_closed, from_call, from_event
+from chairlift.limits import MAX_REQUEST_BYTES
+from chairlift.v1 import inference_pb2 as api
+from chairlift.v1.inference_pb2_grpc import InferenceStub
+
+# What a generation receives: its events, and then an error, or None once it has finished.
+Arrival = api.Event | ChairliftError | None
+Receiver = Callable[[Arrival], None]
+# Runs a function in the thread where receivers may be called.
+Dispatcher = Callable[[Callable[[], None]], object]
+
+
+@dataclass(slots=True)
+class _Route:
+    receive: Receiver
+    unfinished_choices: int
+
+
+class Stream:
+    """A thread reads the call, and hands each event to its generation. It owns the channel."""
+
+    def __init__(self, address: str, channel: grpc.Channel, dispatch: Dispatcher) -> None:
+        self._address = address
+        self._channel = channel
+        self._dispatch = dispatch
+        self._ids = map(str, itertools.count())
+        self._routes: dict[str, _Route] = {}
+        self._lock = threading.Lock()  # So that no generation joins a stream that has ended.
+        self._has_ended = False
+        self._outgoing: SimpleQueue[api.GenerateRequest | None] = SimpleQueue()
+        self._call = InferenceStub(channel).Generate(iter(self._outgoing.get, None))
+        self._reader = threading.Thread(target=self._read, name="chairlift-client", daemon=True)
+
+    def start(self, start: api.Start, receive: Receiver) -> Callable[[], None] | None:
+        """Returns what cancels the generation, or None if the stream has ended."""
+        with self._lock:
+            if self._has_ended:
+                return None
+            if self._reader.ident is None:  # Not sooner, or a call could fail with nobody to tell.
+                self._reader.start()
+            request = api.GenerateRequest(id=next(self._ids), start=start)
+            if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+                # The server would end the whole stream, and the other generations with it.
+                message = f"the request has {size} bytes, and the limit is {MAX_REQUEST_BYTES}"
+                raise ChairliftError(grpc.StatusCode.INVALID_ARGUMENT, message)
+            self._routes[request.id] = _Route(receive, start.n or 1)
+            self._outgoing.put(request)
+        return partial(self._cancel, request.id)
+
+    def close(self) -> None:
+        self._call.cancel()
+
+    def _cancel(self, id_: str) -> None:
+        # It takes no lock, because the garbage collector calls it for an abandoned loop.
+        if id_ in self._routes:
+            self._outgoing.put(api.GenerateRequest(id=id_, cancel=api.Cancel()))
+
+    def _read(self) -> None:
+        message = f"the server at {self._address} ended the stream"
+        failure = ChairliftError(grpc.StatusCode.UNAVAILABLE, message)
+        with suppress(RuntimeError):  # An event loop that is closed has nobody left to tell.
+            try:
+                for response in self._call:
+                    self._dispatch(partial(self._deliver, response.events))
+            except grpc.RpcError as error:
+                was_closed = self._call.cancelled()
+                failure = client_closed() if was_closed else from_call(error, self._address)
+            finally:
+                with self._lock:
+                    self._has_ended = True
+                self._outgoing.put(None)
+                self._channel.close()
+                self._dispatch(partial(self._fail_all, failure))
+
+    def _deliver(self, events: Iterable[api.Event]) -> None:
+        for event in events:
+            if (route := self._routes.get(event.id)) is None:
+                continue
+            end = event.WhichOneof("end")
+            if end == "error":
+                self._routes.pop(event.id).receive(from_event(event.error))
+                continue
+            route.receive(event)
+            if end == "finish":
+                route.unfinished_choices -= 1
+                if not route.unfinished_choices:
+                    self._routes.pop(event.id).receive(None)
+
+    def _fail_all(self, failure: ChairliftError) -> None:
+        while self._routes:
+            # One each, because raising an exception changes it.
+            self._routes.popitem()[1].receive(ChairliftError(failure.code, failure.message))
