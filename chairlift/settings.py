@@ -30,6 +30,11 @@ class GatewaySettings(RoleSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerSettings(RoleSettings):
+    batching: str = setting(
+        one_of("continuous", "dynamic", "static"),
+        "when requests may join the batch; the other two are for comparison",
+        default="continuous",
+    )
     max_concurrent_requests: int = setting(
         positive_int, "requests running or waiting, past which new ones are refused", default=4096
     )

@@ -45,7 +45,9 @@ class Forward:
         self._block_tables = self._table_cells[:-1].view(table_shape(model))
         self._caches = decoder.make_caches(model.num_blocks, model.block_size)
         # Graphs leave their results in these two, so that none holds on to memory of its own.
-        self.hidden = decoder.norm.new_empty(model.max_num_seqs, decoder.config.hidden_size)
+        self.hidden = decoder.norm.new_empty(
+            model.max_num_batched_tokens, decoder.config.hidden_size
+        )
         self._drawn = tables.top_k.new_zeros(model.max_num_seqs)
         self._buckets = Buckets(model) if use_graphs else None
         self._graphs: dict[Shape, Graphs] = {}
@@ -55,16 +57,17 @@ class Forward:
     def stage(self, columns: StepColumns[Column]) -> Staged:
         num_tokens, num_sequences = len(columns.token_ids), len(columns.rows)
         bucket = self._buckets.find(num_tokens, num_sequences) if self._buckets else None
-        if bucket is None:
+        num_sampled = len(columns.sampled_tokens)
+        if bucket is None or num_sampled > bucket.sampled:
             # Not every matmul takes an empty batch.
-            shape = Shape(num_tokens, num_sequences, max(1, len(columns.sampled_rows)))
+            shape = Shape(num_tokens, num_sequences, max(1, num_sampled))
             return Staged(self._staging.upload(columns, shape), None)
         if bucket not in self._graphs:
             self.capture(bucket)
         return Staged(self._staging.upload(columns, bucket), self._graphs[bucket])
 
     def run_decoder(self, staged: Staged) -> None:
-        """Fills the cache, and `hidden` for the rows that draw."""
+        """Fills the cache, and `hidden` for the tokens that need logits."""
         if staged.graphs:
             staged.graphs.decoder()
         else:

@@ -14,6 +14,9 @@ from chairlift.plan.v1.plan_pb2 import (
 )
 from chairlift.wire import MAX_MESSAGE_BYTES, PROTOCOL_VERSION
 
+# How long a wait for a plan lasts, after which the connection is checked.
+IDLE_MS = 50
+
 
 class Link:
     """One connection: a hello, then plans in order. When it breaks, make a new one.
@@ -23,15 +26,13 @@ class Link:
 
     def __init__(self, address: SchedulerAddress, model: ModelInfo) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket.set(zmq.RCVTIMEO, IDLE_MS)
         self._socket.set(zmq.LINGER, 0)
         self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self._socket.set(zmq.IPV6, "[" in address.for_workers)
         self._disconnections: zmq.Socket[bytes] = self._socket.get_monitor_socket(
             zmq.EVENT_DISCONNECTED
         )
-        self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(self._disconnections, zmq.POLLIN)
         self._next_step = 1
         self._socket.connect(address.for_workers)
         hello = Hello(protocol_version=PROTOCOL_VERSION, model=model)
@@ -42,23 +43,22 @@ class Link:
         self._disconnections.close()
         self._socket.close()
 
-    def receive(self, wait_ms: int | None = None) -> Plan | None:
-        """The next plan, if it comes in time. With no limit, waits for it.
-
-        Raises ConnectionError where the worker's rows can no longer be right.
-        """
-        while ready := dict(self._poller.poll(wait_ms)):
-            if self._disconnections in ready:
-                raise ConnectionError("the scheduler disconnected")
-            message = SchedulerMessage.FromString(self._socket.recv())
-            if message.HasField("refusal"):
-                raise StartupError(f"the scheduler refused this worker: {message.refusal}")
-            if message.HasField("plan"):
-                if message.plan.step != self._next_step:
-                    raise ConnectionError(f"plan {self._next_step} was lost")
-                self._next_step += 1
-                return message.plan
-        return None
+    def receive(self, wait: bool = True) -> Plan | None:
+        """The next plan, if there is one. Raises ConnectionError where the rows are now wrong."""
+        try:
+            message = SchedulerMessage.FromString(self._socket.recv(0 if wait else zmq.NOBLOCK))
+        except zmq.Again:
+            if wait and self._disconnections.poll(0):
+                raise ConnectionError("the scheduler disconnected") from None
+            return None
+        if message.HasField("refusal"):
+            raise StartupError(f"the scheduler refused this worker: {message.refusal}")
+        if not message.HasField("plan"):
+            return None
+        if message.plan.step != self._next_step:
+            raise ConnectionError(f"plan {self._next_step} was lost")
+        self._next_step += 1
+        return message.plan
 
     def send(self, result: Result) -> None:
         self._socket.send(WorkerMessage(result=result).SerializeToString())

@@ -19,11 +19,20 @@ class StepColumns(NamedTuple, Generic[Values]):
     query_starts: Values
     context_lens: Values
     rows: Values
-    sampled_tokens: Values  # Which tokens' logits are sampled from.
+    sampled_tokens: Values  # Which tokens need logits: those that draw, then any `PromptRun`s'.
     sampled_rows: Values
     sampled_positions: Values  # Where each new token will stand in its sequence.
     table_cells: Values  # Block-table entries to set, as indices into the flattened tables.
     table_values: Values
+
+
+class PromptRun(NamedTuple):
+    """The part of a prompt whose log probabilities a step computes."""
+
+    row: int
+    num_alternatives: int
+    first_position: int
+    targets: Column  # The prompt's tokens from that position on.
 
 
 def table_shape(model: ModelInfo) -> tuple[int, int]:
@@ -38,12 +47,17 @@ class Rows:
         # What a row joined with. Tokens drawn after that are not kept on the host.
         self._given: dict[int, Column] = {}
         self._num_given = np.zeros(model.max_num_seqs, np.intp)
+        self._prompt_logprobs: dict[int, int] = {}  # Alternatives, for the rows that want them.
+        self.prompt_runs: list[PromptRun] = []  # Of the latest step.
 
     def apply(self, plan: Plan) -> StepColumns[Column]:
         for join in plan.joins:
             self._given[join.row] = given = unpack(join.prompt + join.output)
             self._num_given[join.row] = len(given)
             self._num_computed[join.row] = 0
+            self._prompt_logprobs.pop(join.row, None)
+            if join.sampling.HasField("prompt_logprobs") and not join.output:
+                self._prompt_logprobs[join.row] = join.sampling.prompt_logprobs
         width = self._block_tables.shape[1]
         # numpy indexes fastest with its own integer size.
         rows, num_tokens, block_rows = (
@@ -66,10 +80,19 @@ class Rows:
         # A token's slot is as far from its position as its block is from its place in the table.
         shifts = (tables[token_rows * width + block_indices] - block_indices) * self._block_size
         token_ids = ~token_rows
-        for index in (num_computed < num_given).nonzero()[0].tolist():
-            chunk = self._given[rows[index]][num_computed[index] : context_lens[index]]
-            token_ids[query_starts[index] : query_ends[index]] = chunk
         samples = context_lens >= num_given
+        sampled_tokens = query_ends[samples] - 1
+        self.prompt_runs = []
+        for index in (num_computed < num_given).nonzero()[0].tolist():
+            row, start, end = int(rows[index]), int(num_computed[index]), context_lens[index]
+            token_ids[query_starts[index] : query_ends[index]] = self._given[row][start:end]
+            if row in self._prompt_logprobs:
+                targets = self._given[row][start + 1 : end + 1]
+                self.prompt_runs.append(
+                    PromptRun(row, self._prompt_logprobs[row], start + 1, targets)
+                )
+                predictors = query_starts[index] + np.arange(len(targets))
+                sampled_tokens = np.concatenate([sampled_tokens, predictors])
         return StepColumns(
             token_ids=token_ids,
             positions=positions,
@@ -77,7 +100,7 @@ class Rows:
             query_starts=query_starts,
             context_lens=context_lens,
             rows=rows,
-            sampled_tokens=query_ends[samples] - 1,
+            sampled_tokens=sampled_tokens,
             sampled_rows=rows[samples],
             sampled_positions=context_lens[samples],
             table_cells=table_cells,

@@ -1,26 +1,30 @@
 """One step: a plan is launched, and later its tokens are collected."""
 
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from chairlift.plan.v1.plan_pb2 import ModelInfo, Plan, Result
 from chairlift.wire import Column, pack
 from gpu_worker.device import Device, Download
-from gpu_worker.forward import Forward
-from gpu_worker.logprobs import compute_logprobs, read_logprobs
+from gpu_worker.forward import Forward, Staged
+from gpu_worker.logprobs import Ask, compute_logprobs, read_logprobs
 from gpu_worker.models.decoder import Decoder
-from gpu_worker.rows import Rows, StepColumns
+from gpu_worker.rows import PromptRun, Rows, StepColumns
 from gpu_worker.sampler import Sampler
+
+Asked = tuple[Ask, list[Tensor]]
 
 
 class Launched(NamedTuple):
     step: int
     time: float
     rows: Column  # Those that draw a token.
-    num_logprobs: Column  # For each of them, or -1.
-    download: Download  # The tokens, and then what `compute_logprobs` gave.
+    asks: list[Ask]
+    download: Download  # What was computed for each ask, and then the tokens, if any.
 
 
 class Runner:
@@ -38,40 +42,67 @@ class Runner:
     def follow(self, plan: Plan) -> StepColumns[Column]:
         """Brings the rows up to date, and says what the step must compute."""
         self._sampler.join(plan.joins)
-        return self._rows.apply(plan)
+        columns = self._rows.apply(plan)
+        self._sampler.lift_bans(columns.sampled_rows, columns.sampled_positions)
+        return columns
 
     def launch(self, plan: Plan) -> Launched:
         """Queues the step's work on the device, and does not wait for it."""
         started = time.perf_counter()
         columns = self.follow(plan)
+        rows = columns.sampled_rows
         staged = self.forward.stage(columns)
         self.forward.run_decoder(staged)
-        rows = columns.sampled_rows
-        num_logprobs = self._sampler.num_logprobs[rows]
-        outputs = []
-        if np.count_nonzero(num_logprobs >= 0):
-            token_ids, logits = self.forward.draw_with_logits(staged, len(rows))
-            outputs = [token_ids, *compute_logprobs(logits, token_ids, num_logprobs, self.device)]
-        elif len(rows):
-            outputs = [self.forward.draw(staged, len(rows))]
-        return Launched(plan.step, started, rows, num_logprobs, self.device.download(outputs))
+        asked = list(self._score_prompts(self._rows.prompt_runs, len(rows)))
+        drawn = [self._draw(staged, rows, asked)] if len(rows) else []
+        download = self.device.download([t for _, tensors in asked for t in tensors] + drawn)
+        return Launched(plan.step, started, rows, [ask for ask, _ in asked], download)
 
     def collect(self, launched: Launched) -> Result:
         """Call in the order of launching, once the download is done."""
         now = time.perf_counter()
         seconds = now - max(launched.time, self._last_collected)
         self._last_collected = now
-        token_ids, *logprobs = [t.numpy() for t in launched.download.tensors] or [np.empty(0)]
-        return Result(
-            step=launched.step,
-            rows=pack(launched.rows),
-            token_ids=pack(token_ids),
-            logprobs=read_logprobs(logprobs, launched.num_logprobs),
-            seconds=seconds,
-        )
+        result = Result(step=launched.step, rows=pack(launched.rows), seconds=seconds)
+        arrays = (tensor.numpy() for tensor in launched.download.tensors)
+        for ask in launched.asks:
+            entries = read_logprobs(ask, arrays)
+            if ask.prompt_row is None:
+                result.logprobs.extend(entries)
+            else:
+                result.prompt_logprobs.add(owner=ask.prompt_row, entries=entries)
+        result.token_ids = pack(next(arrays, ()))
+        return result
 
     def run(self, plan: Plan) -> Result:
         launched = self.launch(plan)
         while not launched.download.is_done():
             pass
         return self.collect(launched)
+
+    def _draw(self, staged: Staged, rows: Column, asked: list[Asked]) -> Tensor:
+        counts = self._sampler.num_logprobs[rows]
+        (places,) = (counts >= 0).nonzero()
+        if not len(places):
+            return self.forward.draw(staged, len(rows))
+        token_ids, logits = self.forward.draw_with_logits(staged, len(rows))
+        ask = Ask(None, places.tolist(), counts[places].tolist())
+        wanted = self.device.upload(places.astype(np.int32))
+        logits, chosen = logits.index_select(0, wanted), token_ids.index_select(0, wanted)
+        asked.append((ask, compute_logprobs(logits, chosen, ask)))
+        return token_ids
+
+    def _score_prompts(self, runs: list[PromptRun], start: int) -> Iterator[Asked]:
+        """The runs' hidden states follow one another from `start`."""
+        # A batch's worth of logits at a time is what the memory was measured for.
+        most = self.model.max_num_seqs
+        for run in runs:
+            for offset in range(0, len(run.targets), most):
+                targets = run.targets[offset : offset + most]
+                first = run.first_position + offset
+                positions = range(first, first + len(targets))
+                ask = Ask(run.row, positions, [run.num_alternatives] * len(targets))
+                logits = self.decoder.head(self.forward.hidden[start : start + len(targets)])
+                chosen = self.device.upload(targets.astype(np.int32))
+                yield ask, compute_logprobs(logits, chosen, ask)
+                start += len(targets)

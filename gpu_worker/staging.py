@@ -56,7 +56,9 @@ class Staging:
 
     def __init__(self, device: Device, model: ModelInfo) -> None:
         self._device = device
-        largest = Shape(model.max_num_batched_tokens, model.max_num_seqs, model.max_num_seqs)
+        largest = Shape(
+            model.max_num_batched_tokens, model.max_num_seqs, model.max_num_batched_tokens
+        )
         self._buffer = device.upload(np.zeros(sum(largest.sizes), np.int32))
         self._layout = functools.lru_cache(maxsize=128)(self._lay_out)
 

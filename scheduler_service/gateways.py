@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +59,7 @@ class Gateways:
 
     async def _read(self, gateway: int, stream: Stream) -> None:
         while isinstance(request := await stream.read(), LinkRequest):
+            self._core.now = time.monotonic()
             for command in request.commands:
                 self._core.apply(gateway, command)
             self._flush()

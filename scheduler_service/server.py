@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import os
 import signal
+import time
 from collections.abc import Iterator
 
 import grpc
@@ -26,13 +27,21 @@ log = structlog.get_logger()
 
 async def serve(settings: SchedulerSettings) -> None:
     address = settings.scheduler_address
-    core = Scheduler(settings.max_concurrent_requests)
+    core = Scheduler(settings.max_concurrent_requests, settings.batching)
+    loop = asyncio.get_running_loop()
+    alarm: asyncio.TimerHandle | None = None
 
     def flush() -> None:
+        nonlocal alarm
+        core.now = time.monotonic()
         # Plans go first, because the device may be waiting.
         workers.send_plans()
         for gateway, outputs in core.take_outputs().items():
             gateways.send(gateway, LinkResponse(outputs=outputs))
+        if alarm:
+            alarm.cancel()
+        wake_time = core.wake_time()
+        alarm = None if wake_time is None else loop.call_later(wake_time - core.now, flush)
 
     gateways = Gateways(core, flush)
     with (
@@ -43,7 +52,7 @@ async def serve(settings: SchedulerSettings) -> None:
         log.info("listening", address=str(address))
         running = asyncio.ensure_future(workers.run())
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+            loop.add_signal_handler(number, running.cancel)
         try:
             with contextlib.suppress(asyncio.CancelledError):
                 await running

@@ -1,6 +1,7 @@
 """The scheduler's end of the workers' ZeroMQ socket."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import structlog
@@ -97,6 +98,7 @@ class Workers:
         if message.HasField("hello"):
             self._greet(identity, message.hello)
         elif message.HasField("result") and identity in self._models:
+            self._core.now = time.monotonic()
             self._core.settle(self._models[identity], message.result)
 
     def _greet(self, identity: bytes, hello: Hello) -> None:

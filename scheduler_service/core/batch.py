@@ -28,12 +28,11 @@ class Batch:
         self.gateways = column()
         self.num_by_gateway: Counter[int] = Counter()
         self.sequence_ids = column()
-        self.num_prompt_tokens = 0  # Of all the sequences that have reached their first new token.
         self._free_rows = list(range(model.max_num_seqs))[::-1]
         self._joined_step = column() + NEVER
         self._num_known = column()
         self._max_computed = column()  # The last token of an output is drawn, and never computed.
-        self._num_output = column()
+        self.num_output = column()
         self._milestone = column()  # The output's length at which the row is next visited.
         # Rows run along the last axis, so memory is touched only as far as outputs grow.
         self._outputs = np.empty((model.max_model_len, model.max_num_seqs), np.int32)
@@ -57,7 +56,7 @@ class Batch:
         self._joined_step[row] = step
         self._num_known[row] = sequence.num_tokens
         self._max_computed[row] = len(request.prompt) + request.max_tokens - 1
-        self._num_output[row] = len(sequence.output)
+        self.num_output[row] = len(sequence.output)
         self._milestone[row] = request.max_tokens if len(sequence.output) else 1
         self._outputs[: len(sequence.output), row] = sequence.output
         self._num_stopping[list(request.stop_token_ids)] += 1
@@ -66,7 +65,7 @@ class Batch:
     def leave(self, row: int) -> None:
         sequence = self.sequences.pop(row)
         sequence.row = None
-        sequence.output = self._outputs[: self._num_output[row], row].copy()
+        sequence.output = self._outputs[: self.num_output[row], row].copy()
         self.rows = self.rows[self.rows != row]
         self.num_by_gateway -= Counter([sequence.request.gateway])  # Drops a count of 0.
         self._joined_step[row] = NEVER
@@ -86,20 +85,18 @@ class Batch:
         """Which rows still hold the sequence that they held in that step."""
         return self._joined_step[rows] <= step
 
-    def record(self, rows: Column, token_ids: Column) -> list[tuple[Sequence, int]]:
-        """Appends a token to each row. Returns those that may have ended, with their tokens."""
-        place = self._num_output[rows]
+    def record(self, rows: Column, token_ids: Column) -> list[tuple[Sequence, int, int]]:
+        """Appends a token to each row.
+
+        Returns those that have just begun or may have ended, each with its token and its length.
+        """
+        place = self.num_output[rows]
         self._outputs[place, rows] = token_ids
-        self._num_output[rows] = num_output = place + 1
+        self.num_output[rows] = num_output = place + 1
         (visit,) = ((num_output == self._milestone[rows]) + self._num_stopping[token_ids]).nonzero()
         visited = []
         for index in visit.tolist():
             sequence = self.sequences[int(rows[index])]
-            if num_output[index] == 1:
-                self.num_prompt_tokens += len(sequence.request.prompt)
-                self._milestone[sequence.row] = sequence.request.max_tokens
-            visited.append((sequence, int(token_ids[index])))
+            self._milestone[sequence.row] = sequence.request.max_tokens
+            visited.append((sequence, int(token_ids[index]), int(num_output[index])))
         return visited
-
-    def is_at_limit(self, sequence: Sequence) -> bool:
-        return bool(self._num_output[sequence.row] == sequence.request.max_tokens)

@@ -1,5 +1,6 @@
 """Decides each step for one worker: who is in the batch, and how many tokens each computes."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from chairlift.plan.v1.plan_pb2 import Join, ModelInfo, Plan, Result
 from chairlift.wire import Column, pack
 from scheduler_service.core.batch import Batch
 from scheduler_service.core.blocks import BlockTables
-from scheduler_service.core.policy import FirstCome
+from scheduler_service.core.policies.continuous import Continuous
 from scheduler_service.core.sequence import Sequence
 
 # Planning a step ahead hides the gap between steps, and makes newcomers wait one more step. It is
@@ -29,30 +30,26 @@ class Shares(NamedTuple):
 
 
 class Planner:
-    def __init__(self, model: ModelInfo, policy: FirstCome) -> None:
+    def __init__(self, model: ModelInfo, policy: Continuous) -> None:
         self.model = model
         self.policy = policy
         self.batch = Batch(model)
         self.blocks = BlockTables(model)
         self.num_preemptions = 0
         self._last_planned = 0
-        self._last_settled = 0
+        self._in_flight: deque[int] = deque()  # How many rows each plan has, oldest first.
         self._max_in_flight = 1
 
-    @property
-    def num_in_flight(self) -> int:
-        return self._last_planned - self._last_settled
-
-    def next_plan(self) -> Plan | None:
+    def next_plan(self, now: float) -> Plan | None:
         """None when there is nothing to do until the next event."""
-        if self.num_in_flight >= self._max_in_flight:
+        if len(self._in_flight) >= self._max_in_flight:
             return None
         while (shares := self._share_budget()).spare_blocks < 0:
-            if self.num_in_flight:
+            if self._in_flight:
                 # That result may free blocks, and waiting means that no victim loses a token.
                 return None
             self._preempt()
-        joins = self._admit(shares) if len(self.policy) else []
+        joins = self._admit(shares, now) if self.policy.waiting else []
         if joins:
             shares = self._share_budget()
         if not len(shares.rows):
@@ -60,6 +57,7 @@ class Planner:
         new_blocks = self.blocks.grow(shares.rows, shares.num_new_blocks)
         self.batch.advance(shares.rows, shares.num_computed)
         self._last_planned += 1
+        self._in_flight.append(len(shares.rows))
         return Plan(
             step=self._last_planned,
             joins=joins,
@@ -70,11 +68,12 @@ class Planner:
             num_tokens=pack(shares.num_tokens),
         )
 
-    def mark_settled(self, result: Result) -> None:
-        if not self.num_in_flight or result.step != self._last_settled + 1:
+    def mark_settled(self, result: Result) -> int:
+        """Returns how many rows computed in that step."""
+        if not self._in_flight or result.step != self._last_planned - len(self._in_flight) + 1:
             raise ValueError(f"result {result.step} does not answer the oldest plan in flight")
-        self._last_settled = result.step
         self._max_in_flight = 2 if self.model.gap_seconds > WORTH_HIDING * result.seconds else 1
+        return self._in_flight.popleft()
 
     def withdraw(self, sequence: Sequence) -> None:
         """Takes a sequence out of the queue, or out of the batch with its blocks freed at once."""
@@ -86,13 +85,13 @@ class Planner:
 
     def _share_budget(self) -> Shares:
         rows = self.batch.rows
-        gaps = self.batch.gaps(rows)
-        # Rows are in joining order, and one joins only when the budget covers all before it. So
-        # at most the last is in the middle of a prompt, and decoding rows are never crowded out.
-        overshoot = np.maximum(gaps.cumsum() - self.model.max_num_batched_tokens, 0)
-        num_tokens = gaps - overshoot
-        computing = num_tokens > 0
-        rows, num_tokens = rows[computing], num_tokens[computing]
+        num_tokens = gaps = self.batch.gaps(rows)
+        budget = self.model.max_num_batched_tokens
+        if np.add.reduce(gaps) > budget or np.count_nonzero(gaps) < len(rows):
+            # Rows are in joining order, and one joins only when the budget covers all before it.
+            # So at most the last is in the middle of a prompt, and never crowds out a decoding row.
+            num_tokens = gaps - np.maximum(gaps.cumsum() - budget, 0)
+            rows, num_tokens = rows[num_tokens > 0], num_tokens[num_tokens > 0]
         num_computed = self.batch.num_computed[rows] + num_tokens
         num_new_blocks = self.blocks.shortfall(rows, num_computed)
         spare_blocks = self.blocks.num_free - int(np.add.reduce(num_new_blocks))
@@ -104,12 +103,12 @@ class Planner:
         self.policy.add(victim)
         self.num_preemptions += 1
 
-    def _admit(self, shares: Shares) -> list[Join]:
+    def _admit(self, shares: Shares, now: float) -> list[Join]:
         spare_tokens = self.model.max_num_batched_tokens - int(shares.num_tokens.sum())
         spare_blocks = shares.spare_blocks
         joins: list[Join] = []
         while spare_tokens > 0 and not self.batch.is_full:
-            sequence = self.policy.next_to_join()
+            sequence = self.policy.next_to_join(now, len(self.batch.sequences))
             if sequence is None:
                 break
             # Starting a prompt that cannot finish would only lead to its own preemption.

@@ -1,47 +1,63 @@
 """The life of every request, from submission to its last word. No I/O and no clock."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
 from chairlift.link.v1.link_pb2 import Catalogue, Command, Ended, Outputs, Submit
 from chairlift.plan.v1.plan_pb2 import ModelInfo, Plan, Result
 from chairlift.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Error, ModelStats
-from chairlift.wire import NO_TOKEN, PROTOCOL_VERSION, Column, pack, unpack
+from chairlift.wire import NO_TOKEN, PROTOCOL_VERSION, unpack
+from scheduler_service.core.outbox import Outbox
 from scheduler_service.core.planner import Planner
-from scheduler_service.core.policy import FirstCome
+from scheduler_service.core.policies.continuous import Continuous
+from scheduler_service.core.policies.whole_batches import Dynamic, Static
 from scheduler_service.core.sequence import Request, Sequence
+from scheduler_service.core.tally import Tally
 
 # gRPC status numbers.
 INVALID_ARGUMENT, RESOURCE_EXHAUSTED, INTERNAL, UNAVAILABLE = 3, 8, 13, 14
+# Each takes the batch's size.
+POLICIES: dict[str, Callable[[int], Continuous]] = {
+    "continuous": lambda _: Continuous(),
+    "dynamic": Dynamic,
+    "static": Static,
+}
 
 
 class Scheduler:
-    """After any event, send every `next_plan()` to the worker and `take_outputs()` to gateways."""
+    """Before any event, set `now`.
 
-    def __init__(self, max_concurrent_requests: int) -> None:
+    After it, send every `next_plan()` to the worker and `take_outputs()` to the gateways, and come
+    back at `wake_time()`.
+    """
+
+    def __init__(self, max_concurrent_requests: int, batching: str = "continuous") -> None:
+        self.now = 0.0
+        self._make_policy = POLICIES[batching]
         self._max_sequences = max_concurrent_requests  # Each of a request's choices counts.
         self._arrivals = itertools.count()
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By gateway and id.
         self._planners: dict[str, Planner] = {}  # By model.
-        self._totals: dict[str, ModelStats] = {}
-        self._outputs: defaultdict[int, Outputs] = defaultdict(Outputs)
+        self._tallies: dict[str, Tally] = {}
+        self._outbox = Outbox()
 
     def add_worker(self, model: ModelInfo) -> None:
-        self._planners[model.name] = Planner(model, FirstCome())
-        self._totals.setdefault(model.name, ModelStats(model=model.name))
+        self._planners[model.name] = Planner(model, self._make_policy(model.max_num_seqs))
+        self._tallies.setdefault(model.name, Tally())
 
     def remove_worker(self, model: str) -> None:
         error = Error(code=UNAVAILABLE, message="the worker was lost")
         for sequence in [s for s in self._sequences.values() if s.request.model == model]:
             self._end(sequence, Ended(error=error))
-        _add_totals(self._totals[model], self._planners.pop(model))
+        self._tallies[model].past_preemptions += self._planners.pop(model).num_preemptions
 
     def remove_gateway(self, gateway: int) -> None:
         for sequence in [s for s in self._sequences.values() if s.request.gateway == gateway]:
             self._drop(sequence)
-        self._outputs.pop(gateway, None)
+        self._outbox.by_gateway.pop(gateway, None)
 
     def apply(self, gateway: int, command: Command) -> None:
         kind = command.WhichOneof("kind")
@@ -54,55 +70,52 @@ class Scheduler:
                 self._set_paused(sequence, kind == "pause")
 
     def next_plan(self, model: str) -> Plan | None:
-        return self._planners[model].next_plan()
+        return self._planners[model].next_plan(self.now)
+
+    def wake_time(self) -> float | None:
+        times = (planner.policy.wake_time() for planner in self._planners.values())
+        return min((time for time in times if time is not None), default=None)
 
     def settle(self, model: str, result: Result) -> None:
-        planner = self._planners[model]
-        planner.mark_settled(result)
+        planner, tally = self._planners[model], self._tallies[model]
+        tally.count_step(planner.mark_settled(result), result.seconds)
         batch = planner.batch
         # numpy indexes fastest with its own integer size.
-        rows, token_ids = (unpack(c).astype(np.intp) for c in (result.rows, result.token_ids))
+        rows = unpack(result.rows).astype(np.intp)
+        token_ids = unpack(result.token_ids).astype(np.intp)
         # A sequence may have left since this step was planned, and another taken its row.
         current = batch.unchanged_since(result.step, rows)
-        drawn = current & (token_ids != NO_TOKEN)
-        for gateway in batch.num_by_gateway:
-            (own,) = (drawn & (batch.gateways[rows] == gateway)).nonzero()
-            if len(own):
-                self._add_logprobs(self._outputs[gateway], result, own)
-                self._outputs[gateway].sequence_ids += pack(batch.sequence_ids[rows[own]], "<i8")
-                self._outputs[gateway].token_ids += pack(token_ids[own])
-                self._totals[model].generation_tokens_total += len(own)
-        for sequence, token_id in batch.record(rows[current], token_ids[current]):
+        tally.generation_tokens += self._outbox.add_tokens(
+            batch, result, rows, token_ids, current & (token_ids != NO_TOKEN)
+        )
+        for sequence, token_id, length in batch.record(rows[current], token_ids[current]):
             if token_id == NO_TOKEN:
                 message = "the model's logits were not finite; try a wider --dtype"
                 self._end(sequence, Ended(error=Error(code=INTERNAL, message=message)))
-            elif token_id in sequence.request.stop_token_ids:
-                self._end(sequence, Ended(reason=FINISH_REASON_STOP))
-            elif batch.is_at_limit(sequence):
-                self._end(sequence, Ended(reason=FINISH_REASON_LENGTH))
+                continue
+            if length == 1:
+                tally.count_first_token(sequence, self.now)
+            stopped = token_id in sequence.request.stop_token_ids
+            if stopped or length == sequence.request.max_tokens:
+                tally.count_finish(sequence, length, self.now)
+                reason = FINISH_REASON_STOP if stopped else FINISH_REASON_LENGTH
+                self._end(sequence, Ended(reason=reason))
 
     def take_outputs(self) -> dict[int, Outputs]:
         """What each gateway has not yet been told."""
-        outputs, self._outputs = self._outputs, defaultdict(Outputs)
-        return outputs
+        outbox, self._outbox = self._outbox, Outbox()
+        return outbox.by_gateway
 
     def catalogue(self) -> Catalogue:
         models = [planner.model for planner in self._planners.values()]
         return Catalogue(models=models, protocol_version=PROTOCOL_VERSION)
 
     def stats(self) -> list[ModelStats]:
-        report = []
-        for model, totals in self._totals.items():
-            stats = ModelStats()
-            stats.CopyFrom(totals)
-            if planner := self._planners.get(model):
-                num_live = sum(s.request.model == model for s in self._sequences.values())
-                stats.num_requests_running = len(planner.batch.sequences)
-                stats.num_requests_waiting = num_live - stats.num_requests_running
-                stats.kv_cache_usage_perc = 1 - planner.blocks.num_free / planner.blocks.num_blocks
-                _add_totals(stats, planner)
-            report.append(stats)
-        return report
+        counts = Counter(sequence.request.model for sequence in self._sequences.values())
+        return [
+            tally.report(model, self._planners.get(model), counts[model])
+            for model, tally in self._tallies.items()
+        ]
 
     def _submit(self, gateway: int, submit: Submit) -> None:
         request = Request(
@@ -112,13 +125,15 @@ class Scheduler:
             max_tokens=submit.max_tokens,
             stop_token_ids=frozenset(submit.stop_token_ids),
             sampling=submit.sampling,
+            arrival_time=self.now,
         )
         if refusal := self._refusal(request, len(submit.choices)):
             for choice in submit.choices:
-                self._outputs[gateway].ended.add(sequence_id=choice.sequence_id, error=refusal)
+                self._outbox.add_end(gateway, choice.sequence_id, Ended(error=refusal))
             return
         for choice in submit.choices:
-            sequence = Sequence(request, choice.sequence_id, choice.index, next(self._arrivals))
+            rank = submit.priority, next(self._arrivals)
+            sequence = Sequence(request, choice.sequence_id, choice.index, rank)
             self._sequences[gateway, sequence.id] = sequence
             self._planners[request.model].policy.add(sequence)
 
@@ -141,17 +156,6 @@ class Scheduler:
             return Error(code=INVALID_ARGUMENT, message=message)
         return None
 
-    def _add_logprobs(self, outputs: Outputs, result: Result, own: Column) -> None:
-        """Copies those of the result's tokens at `own`, which are about to join `outputs`."""
-        if not result.logprobs:
-            return
-        first = len(unpack(outputs.token_ids))
-        places = {index: place for place, index in enumerate(own.tolist(), first)}
-        for logprobs in result.logprobs:
-            if logprobs.index in places:
-                outputs.logprobs.append(logprobs)
-                outputs.logprobs[-1].index = places[logprobs.index]
-
     def _set_paused(self, sequence: Sequence, paused: bool) -> None:
         # A token in flight at a pause is dropped. The same draw is made again on resumption.
         planner = self._planners[sequence.request.model]
@@ -162,8 +166,7 @@ class Scheduler:
         sequence.paused = paused
 
     def _end(self, sequence: Sequence, ended: Ended) -> None:
-        ended.sequence_id = sequence.id
-        self._outputs[sequence.request.gateway].ended.append(ended)
+        self._outbox.add_end(sequence.request.gateway, sequence.id, ended)
         self._drop(sequence)
 
     def _drop(self, sequence: Sequence) -> None:
@@ -171,8 +174,3 @@ class Scheduler:
         if not sequence.paused:
             self._planners[request.model].withdraw(sequence)
         del self._sequences[request.gateway, sequence.id]
-
-
-def _add_totals(stats: ModelStats, planner: Planner) -> None:
-    stats.num_preemptions_total += planner.num_preemptions
-    stats.prompt_tokens_total += planner.batch.num_prompt_tokens

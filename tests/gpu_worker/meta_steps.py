@@ -58,6 +58,7 @@ def main(folder, settings):
     with OneDeviceOnly() as mode:
         for lengths in ([1], [3000, 7], [300, 1, 1], [40] * 20, [2] * 256):
             engine.generate(random_prompts(lengths), 2, logprobs=5, **costly)
+        engine.generate([[1] * 9], 3, prompt_logprobs=1, min_tokens=1, banned_token_ids=[2])
         engine.submit([1] * 15, 8)
         engine.step()
         before = mode.num_uploads

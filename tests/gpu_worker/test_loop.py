@@ -15,9 +15,9 @@ class Rig:
         self.script, self.done, self.log = list(script), set(), []
         self.forward, self.uncaptured = self, list(uncaptured)
 
-    def receive(self, wait_ms):
+    def receive(self, wait):
         if not self.script:
-            self.log.append(f"wait {wait_ms}")
+            self.log.append(f"wait {wait}")
             raise ConnectionError
         event, step = self.script.pop(0)
         if event == "done":
@@ -47,9 +47,9 @@ class Rig:
 
 def test_the_next_step_is_queued_while_this_one_runs():
     script = [("plan", 1), ("plan", 2), ("done", 1), ("nothing", 0), ("plan", 3), ("done", 2)]
-    assert Rig(script).run() == "launch 1, launch 2, send 1, launch 3, send 2, wait 0"
+    assert Rig(script).run() == "launch 1, launch 2, send 1, launch 3, send 2, wait False"
 
 
 def test_graphs_are_captured_only_while_idle_and_then_the_worker_sleeps():
     script = [("nothing", 0), ("plan", 1), ("nothing", 0), ("done", 1), ("nothing", 0)]
-    assert Rig(script, "ab").run() == "capture a, launch 1, send 1, capture b, wait None"
+    assert Rig(script, "ab").run() == "capture a, launch 1, send 1, capture b, wait True"

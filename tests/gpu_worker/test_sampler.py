@@ -83,3 +83,34 @@ def test_a_bias_forces_or_bans_a_token_and_ends_with_its_request(engine):
     assert engine.generate([PROMPT], 5, logit_bias={299: 100}) == [[299] * 5]
     assert plain[0] not in engine.generate([PROMPT], 5, logit_bias={plain[0]: -100})[0]
     assert engine.generate([PROMPT], 5) == [plain]
+
+
+@pytest.mark.parametrize("kv_cache_tokens", [None, 64])
+def test_min_tokens_bans_tokens_for_exactly_that_long(tiny, kv_cache_tokens):
+    engine = Engine(tiny[0], dtype="float32", kv_cache_tokens=kv_cache_tokens, block_size=8)
+    bystander = engine.submit(OTHERS[0], 30)
+    settings = {"logit_bias": {7: 100, 8: 50}, "banned_token_ids": [7, 9]}
+    banned = engine.submit(PROMPT, 25, min_tokens=20, **settings)
+    engine.run()
+    assert banned.token_ids == [8] * 20 + [7] * 5
+    assert bool(engine.stats.num_preemptions_total) == bool(kv_cache_tokens)
+    engine.generate([PROMPT] * 2, 1, min_tokens=1, **settings)
+    assert engine.generate([OTHERS[0]] * 2, 30) == [bystander.token_ids] * 2
+
+
+@pytest.mark.parametrize("budget", [1, 7, 256])
+def test_prompt_logprobs_equal_transformers_in_any_chunks(tiny, budget):
+    engine = Engine(tiny[0], dtype="float32", max_num_batched_tokens=budget, max_num_seqs=4)
+    prompts = [PROMPT, [5], OTHERS[0]]
+    silent = engine.submit(OTHERS[1], 6, logprobs=1)
+    asked = [engine.submit(prompt, 2, prompt_logprobs=2) for prompt in prompts]
+    engine.run()
+    assert not silent.prompt_logprobs
+    for prompt, generation in zip(prompts, asked, strict=True):
+        expected = output_logits(tiny[1], prompt[:1], [*prompt[1:], 0]).log_softmax(-1)
+        assert generation.token_ids[0] == expected[-1].argmax()
+        assert list(generation.prompt_logprobs) == list(range(1, len(prompt)))
+        for position, entry in generation.prompt_logprobs.items():
+            row = expected[position - 1]
+            assert entry.logprob == pytest.approx(row[prompt[position]].item(), abs=1e-4)
+            assert entry.top_token_ids == row.topk(2).indices.tolist()

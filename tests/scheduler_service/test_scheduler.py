@@ -17,20 +17,21 @@ from tests.support.simulation import FakeWorker, expected_output, model_info
 
 
 class Server:
-    def __init__(self, max_requests=100, **limits):
-        self.core = Scheduler(max_requests)
+    def __init__(self, max_requests=100, batching="continuous", **limits):
+        self.core = Scheduler(max_requests, batching)
         self.core.add_worker(model := model_info(**limits))
         self.worker = FakeWorker(model)
         self.ids = itertools.count()
         self.submits, self.tokens, self.ended = {}, defaultdict(list), {}
 
-    def submit(self, prompt_len, max_tokens, gateway=0):
+    def submit(self, prompt_len, max_tokens, gateway=0, priority=0):
         sequence_id = next(self.ids)
         self.submits[sequence_id] = submit = Submit(
             model="m",
             prompt=pack([sequence_id + 1] * prompt_len),
             choices=[Choice(sequence_id=sequence_id)],
             max_tokens=max_tokens,
+            priority=priority,
         )
         self.core.apply(gateway, Command(submit=submit))
         self.collect()
@@ -189,3 +190,48 @@ def test_a_lost_worker_fails_its_requests_and_a_new_one_serves():
     assert not server.core.catalogue().models
     server.core.add_worker(server.worker.model)
     server.finish(server.submit(2, 5))
+
+
+def test_priority_orders_the_queue_and_picks_the_victim():
+    server = Server(max_num_seqs=1)
+    ids = [server.submit(2, 2, priority=priority) for priority in (100, 0, -5, 0)]
+    server.finish(*ids)
+    assert list(server.ended) == [2, 1, 3, 0]
+    server = Server(num_blocks=4)
+    background = server.submit(4, 10, priority=100)
+    server.step()
+    live = server.submit(4, 10)
+    server.finish(background, live)
+    assert list(server.ended) == [live, background]
+
+
+@pytest.mark.parametrize(("batching", "wait"), [("static", 5), ("dynamic", 0.02)])
+def test_a_whole_batch_waits_to_fill_and_then_holds_every_seat(batching, wait):
+    server = Server(batching=batching, max_num_seqs=3, max_num_batched_tokens=4)
+    server.core.now = 10
+    short, long = server.submit(6, 1), server.submit(6, 9)
+    assert server.step() is None
+    assert server.core.wake_time() == 10 + wait
+    server.core.now += wait
+    assert server.step() and server.core.wake_time() is None
+    late = [server.submit(1, 1) for _ in range(3)]
+    while long not in server.ended:
+        assert not any(server.tokens[sequence_id] for sequence_id in late)
+        server.step()
+    assert len(server.step().joins) == 3, "a full batch does not wait"
+    server.finish(short, long, *late)
+
+
+def test_stats_show_seats_occupancy_and_latencies():
+    server = Server(max_num_batched_tokens=4)
+    server.submit(1, 3)
+    server.submit(20, 1)
+    server.core.now = 2
+    server.step()
+    seats = [(seat.row, seat.serial, seat.is_prefilling) for seat in server.stats.seats]
+    assert seats == [(0, 0, False), (1, 1, True)]
+    server.core.now = 3
+    server.finish()
+    stats = server.stats
+    assert (stats.steps_total, stats.seat_steps_total, stats.max_num_seqs) == (6, 9, 4)
+    assert (stats.recent_ttft_seconds, stats.recent_tpot_seconds) == ([2, 3], [0.5])

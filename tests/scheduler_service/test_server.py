@@ -23,6 +23,12 @@ from tests.support.simulation import FakeWorker, expected_output, model_info
 SUBMIT = Submit(model="m", prompt=pack([1, 2, 3]), choices=[Choice(sequence_id=7)], max_tokens=5)
 
 
+async def next_plan(link):
+    while not (plan := await asyncio.to_thread(link.receive)):
+        pass
+    return plan
+
+
 class Stack:
     def __init__(self, address, stub, serving):
         self.address, self.stub, self.serving = address, stub, serving
@@ -60,7 +66,7 @@ async def test_a_request_goes_to_the_worker_and_its_tokens_come_back(stack):
         await stack.submit()
         worker, tokens = FakeWorker(model_info()), []
         for _ in range(SUBMIT.max_tokens):
-            link.send(worker.run(await asyncio.to_thread(link.receive)))
+            link.send(worker.run(await next_plan(link)))
             outputs = (await stack.stream.read()).outputs
             tokens += unpack(outputs.token_ids).tolist()
     assert tokens == expected_output(SUBMIT, 0)
@@ -70,18 +76,18 @@ async def test_a_request_goes_to_the_worker_and_its_tokens_come_back(stack):
 async def test_a_lost_worker_is_noticed_and_can_be_replaced(stack):
     async with stack.worker() as link:
         await stack.submit()
-        await asyncio.to_thread(link.receive)
+        await next_plan(link)
     assert await stack.next_models() == []
     assert (await stack.stream.read()).outputs.ended[0].error.code == UNAVAILABLE
     async with stack.worker() as link:
         await stack.submit()
-        assert (await asyncio.to_thread(link.receive)).step == 1
+        assert (await next_plan(link)).step == 1
 
 
 async def test_a_lost_gateway_frees_its_blocks(stack):
     async with stack.worker() as link:
         await stack.submit()
-        await asyncio.to_thread(link.receive)
+        await next_plan(link)
         assert (await stack.stub.GetStats(GetStatsRequest())).models[0].kv_cache_usage_perc > 0
         stack.stream.cancel()
         for _ in range(1000):
@@ -96,7 +102,7 @@ async def test_the_worker_notices_a_lost_scheduler(stack):
     async with stack.worker() as link:
         stack.serving.cancel()
         with pytest.raises(ConnectionError):
-            await asyncio.to_thread(link.receive)
+            await next_plan(link)
 
 
 @pytest.mark.parametrize(("version", "cause"), [(0, "another worker"), (1, "same release")])
@@ -107,7 +113,7 @@ async def test_a_worker_that_cannot_join_is_told_why(stack, monkeypatch, version
             contextlib.closing(Link(stack.address, model_info())) as second,
             pytest.raises(StartupError, match=cause),
         ):
-            await asyncio.to_thread(second.receive)
+            await next_plan(second)
 
 
 async def test_a_second_scheduler_cannot_take_the_sockets(stack):

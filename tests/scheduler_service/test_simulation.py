@@ -7,6 +7,7 @@ from tests.support.simulation import simulate
 def test_every_output_is_exact_and_no_block_leaks():
     seen = simulate(100_000)
     branches = ["preempted", "planned ahead", "refused", "stopped", "reached max_tokens"]
+    branches += ["continuous", "dynamic", "static"]
     branches += [f"{a}, step in flight" for a in ("cancel", "pause", "resume", "gateway lost")]
     assert [branch for branch in branches if seen[branch] < 20] == []
 

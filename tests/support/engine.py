@@ -16,6 +16,7 @@ GREEDY = {"temperature": 0, "top_p": 1, "repetition_penalty": 1}
 class Generation:
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    prompt_logprobs: dict = field(default_factory=dict)  # By position.
     ended: object = None
 
 
@@ -51,6 +52,8 @@ class Engine:
                 owner.token_ids.append(token_id)
             for logprobs in outputs.logprobs:
                 owners[logprobs.index].logprobs.append(logprobs)
+            for run in outputs.prompt_logprobs:
+                self.generations[run.owner].prompt_logprobs |= {e.index: e for e in run.entries}
             for ended in outputs.ended:
                 self.generations[ended.sequence_id].ended = ended
         return bool(plans)

@@ -93,8 +93,9 @@ class Simulation:
             block_size=rng.choice([1, 2, 4, 7]),
             num_blocks=rng.randint(4, 24),
         )
+        self.batching = rng.choice(["continuous"] * 4 + ["dynamic", "static"])
         self.arrival_rate = rng.uniform(0.05, 0.5)
-        self.core = Scheduler(max_concurrent_requests=rng.randint(2, 12))
+        self.core = Scheduler(rng.randint(2, 12), self.batching)
         self.core.add_worker(self.model)
         self.worker = FakeWorker(self.model)
         self.plans = deque()
@@ -106,13 +107,15 @@ class Simulation:
         for _ in range(100 * num_steps):
             if self.seen["steps"] >= stop_at:
                 break
+            self.core.now += self.random.choice([0.001, 0.01, 1])
             self._disturb()
             self._advance()
         for key, client in list(self.clients.items()):
             if client.paused:
                 self.core.apply(key[0], Command(resume=key[1]))
-        while self._advance():
-            pass
+        while self._advance() or self.core.wake_time() is not None:
+            self.core.now += 1
+        self.seen[self.batching] += 1
         assert not self.clients, "a sequence starved"
         (stats,) = self.core.stats()
         assert stats.kv_cache_usage_perc == 0, "a block leaked"
@@ -149,6 +152,7 @@ class Simulation:
             max_tokens=rng.randint(1, room - len(prompt)),
             stop_token_ids=rng.sample(range(VOCAB_SIZE), rng.choice([0, 5])),
             sampling=Sampling(seed=rng.randrange(1000)),
+            priority=rng.choice([0, 0, -1, 100]),
         )
         for choice in submit.choices:
             expected = expected_output(submit, choice.index)

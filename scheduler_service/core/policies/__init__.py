@@ -1,0 +1,1 @@
+"""Who goes next. A policy sees sequences and the time, and nothing of blocks or plans."""

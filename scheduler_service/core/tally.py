@@ -1,0 +1,60 @@
+"""One model's totals and latest latencies. They outlive its workers."""
+
+from collections import deque
+
+from chairlift.v1.inference_pb2 import ModelStats
+from scheduler_service.core.planner import Planner
+from scheduler_service.core.sequence import Sequence
+
+NUM_RECENT = 256
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.generation_tokens = 0
+        self.past_preemptions = 0  # Under workers that have gone.
+        self._prompt_tokens = 0
+        self._steps = 0
+        self._seat_steps = 0
+        self._busy_seconds = 0.0
+        self._ttfts: deque[float] = deque(maxlen=NUM_RECENT)
+        self._tpots: deque[float] = deque(maxlen=NUM_RECENT)
+
+    def count_step(self, num_rows: int, seconds: float) -> None:
+        self._steps += 1
+        self._seat_steps += num_rows
+        self._busy_seconds += seconds
+
+    def count_first_token(self, sequence: Sequence, now: float) -> None:
+        sequence.first_token_time = now
+        self._prompt_tokens += len(sequence.request.prompt)
+        self._ttfts.append(now - sequence.request.arrival_time)
+
+    def count_finish(self, sequence: Sequence, num_output: int, now: float) -> None:
+        if num_output > 1:
+            self._tpots.append((now - sequence.first_token_time) / (num_output - 1))
+
+    def report(self, model: str, planner: Planner | None, num_sequences: int) -> ModelStats:
+        stats = ModelStats(
+            model=model,
+            num_preemptions_total=self.past_preemptions,
+            prompt_tokens_total=self._prompt_tokens,
+            generation_tokens_total=self.generation_tokens,
+            steps_total=self._steps,
+            seat_steps_total=self._seat_steps,
+            busy_seconds_total=self._busy_seconds,
+            recent_ttft_seconds=self._ttfts,
+            recent_tpot_seconds=self._tpots,
+        )
+        if planner is not None:
+            batch, blocks = planner.batch, planner.blocks
+            stats.num_requests_running = len(batch.sequences)
+            stats.num_requests_waiting = num_sequences - len(batch.sequences)
+            stats.kv_cache_usage_perc = 1 - blocks.num_free / blocks.num_blocks
+            stats.num_preemptions_total += planner.num_preemptions
+            stats.max_num_seqs = planner.model.max_num_seqs
+            stats.kv_cache_tokens = blocks.num_blocks * blocks.block_size
+            for row, sequence in batch.sequences.items():
+                is_prefilling = batch.num_output[row] == len(sequence.output)
+                stats.seats.add(row=row, serial=sequence.rank[1], is_prefilling=bool(is_prefilling))
+        return stats
