@@ -4,22 +4,21 @@ import argparse
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from chairlift.cli.arguments import ClientSettings
-from chairlift.cli.connection import Connection
-from chairlift.cli.prompts import build_start, decode_input
+from chairlift.cli.prompts import decode_input, find_model, has_chat_template, message, start
 from chairlift.cli.terminal import CommandError, one_line, print_error, print_text
+from chairlift.client import ChairliftError, Client, Generation
 from chairlift.flags import read_settings
-from chairlift.v1 import inference_pb2 as api
 
 HINT = "Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves."
 
 
 def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    with Connection(read_settings(ClientSettings, parser, arguments).address) as connection:
-        model = connection.find_model(arguments.model)
-        if not connection.has_chat_template(model):
+    with Client(read_settings(ClientSettings, parser, arguments).address) as client:
+        model = find_model(client, arguments.model)
+        if not has_chat_template(client, model):
             raise CommandError(
                 f"{model} has no chat template: use `chairlift generate`, "
                 "or serve it with --chat-template"
@@ -27,7 +26,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         interactive = sys.stdin.isatty()
         if interactive:
             print(f"Chatting with {one_line(model)}.\n{HINT}")
-        history: list[api.Message] = []
+        history: list[dict[str, str]] = []
         for line in typed_lines() if interactive else sys.stdin.buffer:
             try:
                 text = decode_input(line).strip()
@@ -36,14 +35,14 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
                 if text == "/clear":
                     history.clear()
                 elif text:
-                    question = api.Message(role="user", content=text)
-                    reply = stream_reply(connection, build_start(arguments, [*history, question]))
+                    question = message("user", text)
+                    reply = stream_reply(start(client, arguments, [*history, question]))
                     if reply:
-                        history += [question, api.Message(role="assistant", content=reply)]
-            except CommandError as error:
+                        history += [question, message("assistant", reply)]
+            except (CommandError, ChairliftError) as error:
+                print_error(error.message if isinstance(error, ChairliftError) else str(error))
                 if not interactive:
-                    raise
-                print_error(str(error))
+                    return 1
     return 0
 
 
@@ -62,16 +61,13 @@ def typed_lines() -> Iterator[bytes]:
             return
 
 
-def stream_reply(connection: Connection, start: api.Start) -> str:
+def stream_reply(generation: Generation) -> str:
     """Prints the reply as it comes. Returns it, or as much as came before Ctrl-C."""
     pieces = []
     try:
-        with closing(connection.generate([start])) as events:
-            for event in events:
-                pieces.append(event.text)
-                print_text(event.text)
-                if event.HasField("error"):
-                    raise CommandError(event.error.message)
+        for event in generation:
+            pieces.append(event.text)
+            print_text(event.text)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise

@@ -2,16 +2,12 @@
 
 import argparse
 import sys
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import closing
 
 from chairlift.cli.arguments import ClientSettings
-from chairlift.cli.connection import Connection
-from chairlift.cli.prompts import build_start, decode_input
+from chairlift.cli.prompts import decode_input, find_model, has_chat_template, message, start
 from chairlift.cli.terminal import CommandError, print_error, print_text
+from chairlift.client import ChairliftError, Client, Generation
 from chairlift.flags import read_settings
-from chairlift.v1 import inference_pb2 as api
 
 
 def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -19,44 +15,38 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         parser.error("standard input holds one prompt, so - can be given once")
     if arguments.raw and arguments.system is not None:
         parser.error("--system needs the chat template, which --raw leaves out")
-    with Connection(read_settings(ClientSettings, parser, arguments).address) as connection:
-        model = connection.find_model(arguments.model)
-        raw = arguments.raw or not connection.has_chat_template(model)
+    with Client(read_settings(ClientSettings, parser, arguments).address) as client:
+        model = find_model(client, arguments.model)
+        raw = arguments.raw or not has_chat_template(client, model)
         if raw and arguments.system is not None:
             raise CommandError(f"--system needs a chat template, and {model} has none")
-        starts = []
-        for position, prompt in enumerate(arguments.prompts, 1):
-            text = decode_input(sys.stdin.buffer.read()) if prompt == "-" else prompt
-            if not text:
-                raise CommandError(f"prompt {position} is empty")
-            messages = [api.Message(role="user", content=text)]
-            starts.append(build_start(arguments, text if raw else messages))
-        with closing(connection.generate(starts)) as events:
-            return print_replies(in_order(events), len(starts))
+        texts = [
+            decode_input(sys.stdin.buffer.read()) if prompt == "-" else prompt
+            for prompt in arguments.prompts
+        ]
+        if "" in texts:
+            raise CommandError(f"prompt {texts.index('') + 1} is empty")
+        generations = []
+        for position, text in enumerate(texts, 1):
+            try:
+                prompt = text if raw else [message("user", text)]
+                generations.append(start(client, arguments, prompt))
+            except ChairliftError as error:
+                raise CommandError(f"prompt {position}: {error.message}") from error
+        return print_replies(generations)
 
 
-def in_order(events: Iterable[api.Event]) -> Iterator[api.Event]:
-    """Passes the first unfinished generation's events on as they come, and holds the others."""
-    held: defaultdict[int, deque[api.Event]] = defaultdict(deque)
-    current = 0
-    for arrival in events:
-        held[int(arrival.id)].append(arrival)
-        while held[current]:
-            event = held[current].popleft()
-            yield event
-            if event.WhichOneof("end"):
-                del held[current]
-                current += 1
-
-
-def print_replies(events: Iterable[api.Event], count: int) -> int:
-    num_finished = 0
-    for event in events:
-        print_text(event.text)
-        if event.WhichOneof("end"):
-            position = int(event.id) + 1
-            print_text("\n" if position == count else "\n\n")
-            num_finished += event.HasField("finish")
-            if event.HasField("error"):
-                print_error(f"prompt {position}: {event.error.message}")
-    return 0 if num_finished == count else 1
+def print_replies(generations: list[Generation]) -> int:
+    """The first unfinished reply streams, while the client holds the others."""
+    status = 0
+    for position, generation in enumerate(generations, 1):
+        ending = "\n" if position == len(generations) else "\n\n"
+        try:
+            for event in generation:
+                print_text(event.text)
+            print_text(ending)
+        except ChairliftError as error:
+            print_text(ending)
+            print_error(f"prompt {position}: {error.message}")
+            status = 1
+    return status

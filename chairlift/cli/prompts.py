@@ -1,27 +1,55 @@
-"""Turns the flags that `chat` and `generate` share, and their input, into requests."""
+"""What `chat` and `generate` share: finding the model, and making requests from flags and input."""
 
 import argparse
 import io
 
+from grpc import StatusCode
+
 from chairlift.cli.arguments import SAMPLING_FLAGS
 from chairlift.cli.terminal import CommandError
-from chairlift.v1 import inference_pb2 as api
+from chairlift.client import ChairliftError, Client, Generation
+
+ANSWER_SECONDS = 10.0
 
 
-def build_start(arguments: argparse.Namespace, prompt: str | list[api.Message]) -> api.Start:
-    start = api.Start(
-        model=arguments.model,
-        max_tokens=arguments.max_tokens,
-        stop=arguments.stop,
-        sampling=api.Sampling(**{name: getattr(arguments, name) for name in SAMPLING_FLAGS}),
-    )
+def find_model(client: Client, name: str) -> str:
+    """The served model's name. `name` may be empty when there is only one."""
+    try:
+        names = [model.name for model in client.models(timeout=ANSWER_SECONDS)]
+    except ChairliftError as error:
+        raise CommandError(
+            f"no Chairlift server answers gRPC at {client.address}: "
+            "start one with `chairlift serve MODEL`, or give --address"
+        ) from error
+    if not names:
+        raise CommandError(f"the server at {client.address} is still loading its model")
+    if name in names or (not name and len(names) == 1):
+        return name or names[0]
+    raise CommandError(f"--model {name!r}: must be one of {', '.join(names)}")
+
+
+def has_chat_template(client: Client, model: str) -> bool:
+    try:
+        client.tokenize([message("user", "Hello")], model=model)
+    except ChairliftError as error:
+        # Any other failure is the real request's to meet, and to report.
+        return error.code is not StatusCode.FAILED_PRECONDITION
+    return True
+
+
+def message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def start(
+    client: Client, arguments: argparse.Namespace, prompt: str | list[dict[str, str]]
+) -> Generation:
+    names = ("model", "max_tokens", "stop", *SAMPLING_FLAGS)
+    options = {name: getattr(arguments, name) for name in names}
     if isinstance(prompt, str):
-        start.text = prompt
-        return start
-    if arguments.system is not None:
-        start.messages.add(role="system", content=arguments.system)
-    start.messages.extend(prompt)
-    return start
+        return client.generate(prompt, **options)
+    system = [] if arguments.system is None else [message("system", arguments.system)]
+    return client.chat(system + prompt, **options)
 
 
 def decode_input(data: bytes) -> str:

@@ -8,8 +8,8 @@ from tests.support.server import CHAIRLIFT, free_ports, run_chairlift
 
 
 def test_replies_come_in_the_prompts_order_and_a_failure_spares_the_rest(echo):
-    done = run_chairlift("generate", "one", "fail", "three", CHAIRLIFT_ADDRESS=echo.address)
-    assert done.stdout == "ONE\n\n\n\nTHREE\n"
+    done = run_chairlift("generate", "late", "fail", "three", CHAIRLIFT_ADDRESS=echo.address)
+    assert done.stdout == "LATE\n\n\n\nTHREE\n"
     assert done.stderr == "chairlift: prompt 2: it broke\\x07\n"
     assert done.returncode == 1
 
