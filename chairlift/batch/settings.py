@@ -1,0 +1,49 @@
+"""The flags of `chairlift batch`. Every command imports this, so it imports little."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from chairlift.address import host_and_port
+from chairlift.flags import add_flags, positive_int, setting
+from chairlift.settings import GatewaySettings
+
+MAX_CONCURRENCY = 4096
+
+
+def server_url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be like http://HOST:PORT, with the server's HTTP port")
+    # OpenAI's clients take a base that ends in /v1, and each line's url begins with it.
+    return text.rstrip("/").removesuffix("/v1")
+
+
+def concurrency(text: str) -> int:
+    if not (text.strip().isdecimal() and 0 < int(text) <= MAX_CONCURRENCY):
+        raise ValueError(f"must be a whole number from 1 to {MAX_CONCURRENCY}")
+    return int(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    url: str = setting(
+        server_url,
+        "the server's HTTP address",
+        default=f"http://{host_and_port(GatewaySettings.host, GatewaySettings.http_port)}",
+    )
+    concurrency: int = setting(concurrency, "the most requests in flight", default=256)
+    retry_seconds: int = setting(
+        positive_int, "how long to retry a full or absent server before stopping", default=60
+    )
+
+
+def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Run the same command again to resume. The exit status is 0 if every line succeeded, "
+        "3 if every line has a record and some are errors, and 1 if the job is unfinished."
+    )
+    parser.add_argument("input", type=Path, metavar="IN.jsonl", help="a request on each line")
+    parser.add_argument("output", type=Path, metavar="OUT.jsonl", help="gets a record for each")
+    add_flags(parser, BatchSettings)
