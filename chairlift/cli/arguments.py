@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from chairlift.address import SchedulerAddress, host_and_port
+from chairlift.batch.settings import add_batch_arguments
+from chairlift.bench.flags import add_bench_flags
 from chairlift.cli.roles import ROLE_MODULES
 from chairlift.flags import Parser, add_flags, flag_name, port, positive_int, setting
 from chairlift.settings import GatewaySettings, SchedulerSettings, WorkerSettings
@@ -27,6 +29,12 @@ def whole_number(bits: int) -> Parser:
         return int(text)
 
     return parse
+
+
+def interval(text: str) -> float:
+    if not 0.05 <= float(text) <= 60:
+        raise ValueError("must be from 0.05 to 60 seconds")
+    return float(text)
 
 
 def unicode_text(text: str) -> str:
@@ -100,6 +108,21 @@ def build_parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
     _add_client_flags(generate)
+
+    add_batch_arguments(add_command("batch", "run a file of requests in OpenAI's batch format"))
+
+    bench = add_command("bench", "put a server under load, and report its speed")
+    add_flags(bench, ClientSettings)
+    add_bench_flags(bench, explained, unicode_text)
+
+    top = add_command("top", "watch the batch, the queue and the KV pool")
+    add_flags(top, ClientSettings)
+    top.add_argument(
+        "--interval",
+        type=explained(interval),
+        default=0.25,
+        help="seconds a column (default: 0.25)",
+    )
 
     for role in ROLE_MODULES:  # Listed for the help alone: a role reads its own flags.
         add_command(role, f"run the {role} alone")

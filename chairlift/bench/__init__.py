@@ -1,0 +1,1 @@
+"""The load generator behind `chairlift bench`. docs/bench.md shows it used as a library."""
