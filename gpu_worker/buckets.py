@@ -5,7 +5,7 @@ import bisect
 from chairlift.plan.v1.plan_pb2 import ModelInfo
 from gpu_worker.staging import Shape
 
-# Past this, a step with prompts in it keeps the device busy for longer than it takes to launch.
+# Past this, a large model should keep the device busy for longer than a step takes to launch.
 MAX_MIXED_TOKENS = 512
 # Padding sequences cost attention idle programs, so steps with few have buckets of their own.
 FEW_SEQUENCES = 16
@@ -24,7 +24,10 @@ class Buckets:
                 if (sequences := min(most, rows, tokens - 1))
             }
         )
-        self.largest_first = sorted(self._decode + self._mixed, reverse=True)
+        # Graphs captured after these fit in the memory that these took.
+        self.largest = [self._decode[-1], *self._mixed[-1:]]
+        # A server's first steps are small.
+        self.in_capture_order = self.largest + sorted(self._decode[:-1] + self._mixed[:-1])
 
     def find(self, num_tokens: int, num_sequences: int) -> Shape | None:
         shapes = self._decode if num_tokens == num_sequences else self._mixed

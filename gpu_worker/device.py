@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import structlog
 import torch
 from torch import Tensor
 
@@ -53,7 +54,7 @@ class Device:
 
 
 class CudaDevice(Device):
-    """Nothing here waits for the GPU, except `capture`."""
+    """Nothing here waits for the GPU."""
 
     has_graphs = True
 
@@ -77,14 +78,21 @@ class CudaDevice(Device):
     def capture(self, work: Work) -> Work:
         # Graphs can share a pool because they run one at a time, and keep no result in it.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._stream):
+        # `torch.cuda.graph` would also drain the GPU and empty the allocators' caches, and so
+        # stall the streams that are being served.
+        graph.capture_begin(pool=self._graph_pool)
+        try:
             work()
+        finally:
+            graph.capture_end()
         return graph.replay
 
 
 def open_device(name: str) -> Device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return Device()
-    if not torch.cuda.is_available():
+    if name != "cpu" and torch.cuda.is_available():
+        return CudaDevice()
+    if name == "cuda":
         raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
-    return CudaDevice()
+    if name == "auto" and torch.version.cuda:
+        structlog.get_logger().warning("running on the CPU: torch sees no GPU, or too old a driver")
+    return Device()

@@ -51,8 +51,7 @@ class Forward:
         self._drawn = tables.top_k.new_zeros(model.max_num_seqs)
         self._buckets = Buckets(model) if use_graphs else None
         self._graphs: dict[Shape, Graphs] = {}
-        # Largest first, since the others then fit in the memory that it took.
-        self.uncaptured = list(self._buckets.largest_first) if self._buckets else []
+        self.uncaptured = list(self._buckets.in_capture_order) if self._buckets else []
 
     def stage(self, columns: StepColumns[Column]) -> Staged:
         num_tokens, num_sequences = len(columns.token_ids), len(columns.rows)

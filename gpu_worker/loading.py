@@ -80,7 +80,7 @@ def _load(settings: WorkerSettings, device: Device) -> Runner:
     # The reference operations read tensors on the host, which a graph cannot hold.
     runner = Runner(decoder, model, device, use_graphs=on_triton and device.has_graphs)
     warm_up(runner)
-    if on_triton:
+    if on_triton or quantize:
         check_once(runner, quantize)
     return runner
 

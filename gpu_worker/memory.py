@@ -20,9 +20,11 @@ from gpu_worker.trials import largest_plan
 
 # A host's memory has other users, so the pool takes this share of what is free.
 HOST_SHARE = 1 / 3
-# Allowances for what torch does not count: CUDA's context and libraries, and each graph's nodes.
+# Allowances for what torch does not count: CUDA's context and libraries, and a bucket's graphs.
 CONTEXT_BYTES = 768 << 20
-GRAPH_BYTES = 4 << 20
+GRAPH_BYTES = 8 << 20
+# Left free on a crowded GPU, for code that libraries load later.
+MARGIN_BYTES = 512 << 20
 REMEDIES = {
     "cpu": "serve a smaller model, use a 16-bit --dtype, or lower --max-num-seqs",
     "cuda": (
@@ -51,9 +53,8 @@ def count_blocks(
     block = decoder.make_caches(1, model.block_size)
     block_bytes = sum(pool.nbytes for cache in block for pool in cache)
     if device.torch.type == "cuda":
-        step_bytes = measure_step(model, decoder, device)
-        # Graphs keep their activations in a pool of their own, which a step's size bounds too.
-        step_bytes = 2 * step_bytes + GRAPH_BYTES * len(Buckets(model).largest_first)
+        step_bytes = measure_steps(model, decoder, device)
+        step_bytes += GRAPH_BYTES * len(Buckets(model).in_capture_order)
         usual = most = (available := _available(settings, device)) - step_bytes
     else:
         step_bytes = 0
@@ -81,18 +82,31 @@ def count_blocks(
     return num_blocks
 
 
-def measure_step(model: ModelInfo, decoder: Decoder, device: Device) -> int:
-    """What a runner and its costliest step take from the GPU, with a pool of one block."""
+def measure_steps(model: ModelInfo, decoder: Decoder, device: Device) -> int:
+    """What a runner takes from the GPU beside its pool: its costliest step, and its graphs."""
     probe = copy.copy(model)
     probe.num_blocks = 1
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    Runner(decoder, probe, device, use_graphs=False).run(largest_plan(probe))
-    peak = torch.cuda.max_memory_reserved()
+    before = _start_measuring()
+    runner = Runner(decoder, probe, device, use_graphs=False)
+    runner.run(largest_plan(probe))
+    eager = torch.cuda.max_memory_reserved() - before
+    # Graphs keep their activations in a pool of their own, which the largest buckets size.
+    before = _start_measuring()
+    for bucket in Buckets(probe).largest:
+        staged = runner.forward.warm_up(bucket)
+        if bucket.tokens == bucket.sequences:
+            runner.forward.draw(staged, bucket.sampled)
+    in_graphs = torch.cuda.max_memory_reserved() - before
+    del runner, staged
+    _start_measuring()  # Gives the probe's memory back.
+    return eager + in_graphs
+
+
+def _start_measuring() -> int:
     gc.collect()
     torch.cuda.empty_cache()
-    return peak - before
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved()
 
 
 def out_of_memory(error: Exception, device: Device) -> StartupError:
@@ -104,7 +118,7 @@ def _available(settings: WorkerSettings, device: Device) -> int:
         return free_memory()
     free, total = torch.cuda.mem_get_info()
     share = int(settings.gpu_memory_utilization * total)
-    return min(free, share - torch.cuda.memory_reserved() - CONTEXT_BYTES)
+    return min(free - MARGIN_BYTES, share - torch.cuda.memory_reserved() - CONTEXT_BYTES)
 
 
 def _does_not_fit(

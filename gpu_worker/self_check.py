@@ -20,6 +20,7 @@ from gpu_worker.trials import trial_plan
 
 # A replay repeats the very launches of an eager step, so only a library's own races can differ.
 REPLAY_TOLERANCE = 0.01
+DRIVER_VERSION = Path("/sys/module/nvidia/version")
 
 log = structlog.get_logger()
 
@@ -47,8 +48,8 @@ def check_once(runner: Runner, quantize: MakeLinear | None) -> None:
     log.info("checking the kernels", platform=platform)
     if mismatches := check_kernels(kernels, shape, quantize) + check_graphs(runner):
         raise StartupError(
-            f"the self-check failed on {platform}, so nothing will be served. --kernels torch is "
-            f"slow but avoids the fault. {'; '.join(mismatches)}"
+            f"the self-check failed on {platform}, so nothing will be served. --kernels torch, "
+            f"with no --quantization, is slow but avoids the fault. {'; '.join(mismatches)}"
         )
     if stamp:
         stamp.touch()
@@ -98,4 +99,6 @@ def _describe(device: torch.device) -> str:
     hardware = "the interpreter"
     if device.type == "cuda":
         hardware = f"{torch.cuda.get_device_name(device)} with CUDA {torch.version.cuda}"
+        if DRIVER_VERSION.exists():
+            hardware += f" and driver {DRIVER_VERSION.read_text().strip()}"
     return f"{hardware}, torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"

@@ -6,6 +6,7 @@ import numpy as np
 
 from chairlift.plan.v1.plan_pb2 import Join, ModelInfo, Plan, Sampling
 from chairlift.wire import pack
+from gpu_worker.buckets import Buckets
 from gpu_worker.runner import Runner
 from gpu_worker.staging import Shape
 
@@ -45,6 +46,6 @@ def warm_up(runner: Runner) -> None:
     for tokens, sequences in runner.decoder.kernels.warm_up_shapes:
         if tokens <= runner.model.max_num_batched_tokens:
             runner.forward.warm_up(Shape(tokens, sequences, sequences))
-    if runner.forward.uncaptured:
-        runner.forward.capture(runner.forward.uncaptured[0])
+    for bucket in Buckets(runner.model).largest if runner.forward.uncaptured else ():
+        runner.forward.capture(bucket)
     runner.run(trial_plan(runner.model, [1]))

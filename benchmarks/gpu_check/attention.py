@@ -63,8 +63,9 @@ def run(check: Check) -> None:
     for name, batch in MEMORY_BOUND.items():
         with check.attempt():
             measure_bandwidth(check, name, Case(check, batch))
-    with check.attempt():
-        measure_bandwidth(check, f"{targets.DECODE}, fp8", Case(check, DECODE, FLOAT8))
+    if check.has_fp8:
+        with check.attempt():
+            measure_bandwidth(check, f"{targets.DECODE}, fp8", Case(check, DECODE, FLOAT8))
 
 
 def measure_bandwidth(check: Check, name: str, case: Case) -> None:

@@ -51,6 +51,19 @@ class Check:
         self.bytes_per_second = float(rates.get(BANDWIDTH, math.nan)) * TERA
         self.flops_per_second = float(rates.get(MATMUL_RATE, math.nan)) * TERA
 
+    @property
+    def has_fp8(self) -> bool:
+        # Imported here, so that the process that runs the stages needs no torch.
+        import torch
+
+        from gpu_worker.kernels.reference import Kernels
+        from gpu_worker.quantization.fp8 import has_fp8_linears
+
+        if has_fp8_linears(Kernels(torch.device(self.device), torch.bfloat16).arch):
+            return True
+        self.record("fp8", "not supported by this GPU and torch")
+        return False
+
     def size(self, full: Size, toy: Size) -> Size:
         return toy if self.toy else full
 

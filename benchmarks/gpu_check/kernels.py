@@ -77,6 +77,8 @@ class Bench:
 
     def linears(self) -> None:
         """A layer's four together, whose weights are too large to stay in the GPU's cache."""
+        if not self._check.has_fp8:
+            return
         config = self._config
         hidden, wide = config.hidden_size, config.intermediate_size
         qkv = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim

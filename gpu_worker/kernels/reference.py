@@ -146,7 +146,8 @@ class Kernels:
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     scales = (x.abs().amax(1, keepdim=True).float() * (1 / FLOAT8_MAX)).clamp_min(MIN_SCALE)
-    return _narrow(x * scales.reciprocal(), FLOAT8), scales
+    # In place, since this also quantizes weights, whose float32 copy is large.
+    return (x * scales.reciprocal()).clamp_(-FLOAT8_MAX, FLOAT8_MAX).to(FLOAT8), scales
 
 
 def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:

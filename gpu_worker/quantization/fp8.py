@@ -10,9 +10,19 @@ FLAG = "--quantization fp8"
 SIZE_MULTIPLE = 16
 
 
+def has_fp8_linears(arch: int) -> bool:
+    """`arch` is 90 for sm_90, and 0 off a GPU."""
+    return arch == 0 or arch > 89 or (arch == 89 and torch.__version__ >= "2.12")
+
+
 def fp8_linears(kernels: Kernels) -> MakeLinear:
     """Keeps to what `torch._scaled_mm` takes on a GPU, even on a CPU."""
     kernels.require_float8(FLAG)
+    if kernels.device.type == "cuda" and not has_fp8_linears(kernels.arch):
+        raise StartupError(
+            f"{FLAG} needs torch 2.12 or later on sm_89. In {torch.__version__} the matmul clears "
+            "its workspace on the wrong stream, which can hang the GPU."
+        )
     # With a scale for each row, torch's kernels for sm_89 and sm_100 refuse float32, and write
     # bfloat16 into a float16 output that has no bias.
     if kernels.dtype != torch.bfloat16:

@@ -9,6 +9,7 @@ from gpu_worker.buckets import MAX_MIXED_TOKENS, Buckets
 from gpu_worker.device import CudaDevice
 from gpu_worker.forward import Forward
 from gpu_worker.trials import trial_plan
+from tests.gpu_worker.kernels.gpu.cases import needs_fp8_linears
 from tests.support.engine import Engine
 from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_greedy, output_logits, random_prompts
@@ -17,6 +18,7 @@ from tests.support.simulation import model_info
 
 pytest.importorskip("triton")
 
+FP8 = {"dtype": "bfloat16", "quantization": "fp8", "kv_cache_dtype": "fp8"}
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 8, "kv_cache_tokens": 40}
 
 
@@ -47,9 +49,7 @@ def test_replayed_steps_give_transformers_tokens(tiny):
     assert len(engine.runner.forward._graphs) >= 3
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"dtype": "bfloat16", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
-)
+@pytest.mark.parametrize("settings", [{}, pytest.param(FP8, marks=needs_fp8_linears)])
 def test_a_replay_equals_an_eager_step_and_padding_writes_nowhere(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(self_check, "check_kernels", lambda *_: [])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -112,7 +112,7 @@ def test_only_a_pass_of_the_self_check_is_remembered(tiny, tmp_path, monkeypatch
 @pytest.mark.parametrize(("rows", "budget"), [(1, 1), (1, 50), (3, 2), (100, 300), (1024, 4096)])
 def test_every_small_step_has_a_bucket_with_little_padding(rows, budget):
     buckets = Buckets(model_info(max_num_seqs=rows, max_num_batched_tokens=budget))
-    assert len(buckets.largest_first) < 100
+    assert len(buckets.in_capture_order) < 100
     for sequences in range(1, min(rows, budget) + 1):
         for tokens in {sequences, *range(sequences + 1, min(budget, MAX_MIXED_TOKENS) + 1, 7)}:
             bucket = buckets.find(tokens, sequences)

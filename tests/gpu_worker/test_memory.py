@@ -27,14 +27,14 @@ DECODER = SimpleNamespace(make_caches=lambda *_: [[torch.empty(BLOCK_BYTES // 4)
 
 @pytest.fixture
 def gpu(monkeypatch):
-    gpu = SimpleNamespace(total=80 * GIB, ours=15 * GIB, others=0, step=GIB)
+    gpu = SimpleNamespace(total=80 * GIB, ours=15 * GIB, others=0, step=2 * GIB)
 
     def free_and_total():
         return gpu.total - gpu.ours - gpu.others - memory.CONTEXT_BYTES, gpu.total
 
     monkeypatch.setattr(torch.cuda, "mem_get_info", free_and_total)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: gpu.ours)
-    monkeypatch.setattr(memory, "measure_step", lambda *_: gpu.step)
+    monkeypatch.setattr(memory, "measure_steps", lambda *_: gpu.step)
     return gpu
 
 
@@ -45,13 +45,13 @@ def pool_bytes(**settings):
 
 @pytest.mark.parametrize("share", [0.9, 0.4])
 def test_weights_step_and_pool_nearly_fill_the_given_share(gpu, share):
-    used = gpu.ours + 2 * gpu.step + pool_bytes(gpu_memory_utilization=share)
+    used = gpu.ours + gpu.step + pool_bytes(gpu_memory_utilization=share)
     assert share * gpu.total - 2 * GIB < used < share * gpu.total - memory.CONTEXT_BYTES
 
 
 def test_memory_that_other_programs_hold_is_left_alone(gpu):
     gpu.others = 50 * GIB
-    assert 10 * GIB < pool_bytes() < gpu.total - gpu.others - gpu.ours - gpu.step
+    assert 10 * GIB < pool_bytes() < gpu.total - gpu.others - gpu.ours - gpu.step - GIB
 
 
 def test_no_room_for_a_pool_fails_with_the_numbers(gpu):
@@ -76,4 +76,4 @@ def test_the_measured_step_has_the_most_tokens_and_rows_and_runs(tmp_path, monke
     counters = {"memory_reserved": 10, "max_memory_reserved": 35}
     for name in ("empty_cache", "reset_peak_memory_stats", *counters):
         monkeypatch.setattr(torch.cuda, name, lambda name=name: counters.get(name))
-    assert memory.measure_step(runner.model, runner.decoder, runner.device) == 25
+    assert memory.measure_steps(runner.model, runner.decoder, runner.device) == 2 * 25

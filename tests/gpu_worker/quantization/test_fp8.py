@@ -4,9 +4,11 @@ import torch.nn.functional as F
 
 from chairlift.errors import StartupError
 from gpu_worker.kernels.reference import Kernels
-from gpu_worker.quantization.fp8 import fp8_linears
+from gpu_worker.quantization.fp8 import fp8_linears, has_fp8_linears
 
-HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+HAS_GPU = torch.cuda.is_available() and has_fp8_linears(
+    Kernels(torch.device("cuda"), torch.bfloat16).arch
+)
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 
 
@@ -66,4 +68,11 @@ def test_other_types_are_refused(dtype):
 def test_an_older_gpu_is_refused_without_triton_too(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     with pytest.raises(StartupError, match=r"--quantization fp8.*sm_89.*sm_86"):
+        fp8_linears(Kernels(torch.device("cuda"), torch.bfloat16))
+
+
+def test_a_torch_whose_matmul_can_hang_sm_89_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.11.0+cu130"))
+    with pytest.raises(StartupError, match=r"needs torch 2\.12 or later on sm_89"):
         fp8_linears(Kernels(torch.device("cuda"), torch.bfloat16))

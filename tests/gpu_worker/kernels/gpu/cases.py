@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from gpu_worker.kernels import cases
+from gpu_worker.kernels.reference import Kernels
+from gpu_worker.quantization.fp8 import has_fp8_linears
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 CAN_CACHE_FLOAT8 = DEVICE.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
+needs_fp8_linears = pytest.mark.skipif(
+    not has_fp8_linears(Kernels(DEVICE, torch.float32).arch), reason="this GPU has no fp8 linears"
+)
 
 
 @dataclass

@@ -44,7 +44,10 @@ def test_equals_its_twin(case, normed):
     assert actual.dtype == case.dtype
     assert_close(actual[: case.live_tokens], expected[: case.live_tokens], case.dtype)
     assert_close(cache.keys, twin_cache.keys, cache.keys.dtype)
-    assert torch.equal(cache.values.float(), twin_cache.values.to(cache.values.dtype).float())
+    if case.float8 and DEVICE.type == "cuda":  # Some GPUs round twice, by way of float16.
+        assert_close(cache.values, twin_cache.values, cache.values.dtype)
+    else:
+        assert torch.equal(cache.values.float(), twin_cache.values.to(cache.values.dtype).float())
 
 
 @pytest.mark.skipif(not CAN_CACHE_FLOAT8, reason="float8 needs sm_89")

@@ -5,13 +5,13 @@ from gpu_worker.kernels.gpu import attention
 from gpu_worker.kernels.gpu.kernels import TritonKernels
 from gpu_worker.kernels.self_check import ModelShape, check_kernels
 from gpu_worker.quantization.fp8 import fp8_linears
-from tests.gpu_worker.kernels.gpu.cases import CAN_CACHE_FLOAT8, DEVICE
+from tests.gpu_worker.kernels.gpu.cases import DEVICE, needs_fp8_linears
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 SHAPE = ModelShape(32, 32, 200, 1, 1, 32, 16, window=0, has_qk_norm=True)
 
 
-@pytest.mark.skipif(not CAN_CACHE_FLOAT8, reason="float8 needs sm_89")
+@needs_fp8_linears
 def test_only_split_attention_fails_without_its_merge(monkeypatch):
     class FillsWithOnes:
         def __getitem__(self, grid):
