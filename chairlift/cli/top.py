@@ -1,0 +1,54 @@
+"""`chairlift top`: a live view on a terminal, and one frame anywhere else."""
+
+import argparse
+import time
+from collections import defaultdict
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from chairlift.cli.arguments import ClientSettings
+from chairlift.cli.terminal import CommandError, one_line
+from chairlift.client import ChairliftError, Client
+from chairlift.flags import read_settings
+from chairlift.top.history import History
+from chairlift.top.screen import draw
+
+ONE_FRAME_SECONDS = 1
+
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    address = read_settings(ClientSettings, parser, arguments).address
+    console = Console()
+    histories: defaultdict[str, History] = defaultdict(History)
+
+    def next_frame() -> Group:
+        for stats in client.stats():
+            histories[stats.model].add(time.monotonic(), stats)
+        height = max(1, console.height // max(1, len(histories)))
+        lines = [
+            line
+            for history in histories.values()
+            for line in draw(history, arguments.interval, console.width, height)
+        ]
+        return Group(*lines or [Text("The server is still loading its model.")])
+
+    with Client(address) as client:
+        try:
+            frame = next_frame()
+            if not console.is_terminal:
+                for _ in range(max(1, round(ONE_FRAME_SECONDS / arguments.interval))):
+                    time.sleep(arguments.interval)
+                    frame = next_frame()
+                console.print(frame)
+                return 0
+        except ChairliftError as error:
+            raise CommandError(error.message) from error
+        with Live(frame, console=console, screen=True, auto_refresh=False) as live:
+            while True:
+                time.sleep(arguments.interval - time.monotonic() % arguments.interval)
+                try:
+                    live.update(next_frame(), refresh=True)
+                except ChairliftError as error:  # It may be restarting, so keep asking.
+                    live.update(Text(one_line(error.message), "red"), refresh=True)

@@ -1,0 +1,1 @@
+"""`chairlift top`: the batch's seats over time, from the server's figures."""
