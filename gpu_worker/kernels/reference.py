@@ -59,6 +59,10 @@ class Kernels:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return lambda x: F.linear(x, weight, bias)
 
+    def adopt_linear(self, linear: Linear, num_outputs: int) -> Linear:
+        """Makes a layer that is written in torch, on `activation_dtype`, usable by the decoder."""
+        return linear
+
     def make_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         shape = (blocks, kv_heads, block_size, head_dim)
         keys = torch.empty(shape, device=self.device, dtype=self.cache_dtype)
