@@ -58,6 +58,7 @@ def open_output(path: Path, input_path: Path, backlog: Backlog) -> Iterator["Out
 class Output:
     def __init__(self, file: BinaryIO, backlog: Backlog) -> None:
         self.num_records = self.num_errors = 0
+        self.first_error: Error | None = None
         self._file = file
         self._fingerprint = backlog.fingerprint
         self._resume(backlog)
@@ -71,7 +72,10 @@ class Output:
 
     def _count(self, record: _Record) -> None:
         self.num_records += 1
-        self.num_errors += record.error is not None
+        if (error := record.error) is not None:
+            self.num_errors += 1
+            if self.first_error is None or error.line < self.first_error.line:
+                self.first_error = error
 
     def _resume(self, backlog: Backlog) -> None:
         ours = _RECORD_START + self._fingerprint.encode()
@@ -101,5 +105,5 @@ class Output:
         )
         return JobError(
             f"line {number} of {self._file.name} {cause}. "
-            "The file is left as it is: give another output, or remove it"
+            "The file is left as it is: give another output, or remove that line or the file"
         )

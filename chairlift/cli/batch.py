@@ -14,7 +14,7 @@ from chairlift.batch.lines import read_lines
 from chairlift.batch.output import Error, Output, Response, open_output
 from chairlift.batch.sender import Sender
 from chairlift.batch.settings import BatchSettings
-from chairlift.cli.terminal import CommandError
+from chairlift.cli.terminal import CommandError, print_error
 from chairlift.flags import read_settings
 
 FINISHED_WITH_ERRORS = 3
@@ -51,6 +51,8 @@ def work_through(settings: BatchSettings, backlog: Backlog, output: Output) -> N
         asyncio.run(Sender(settings, backlog, record).run())
     finally:
         bar.close()
+        if first := output.first_error:
+            print_error(f"the first failure is on line {first.line}: {first.message}")
         summary = f"{output.num_records - output.num_errors} succeeded, {output.num_errors} failed"
         if num_earlier:
             summary += f" ({num_earlier} from earlier runs)"
