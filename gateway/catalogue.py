@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 from grpc import StatusCode
-from jinja2 import Template
 
 from chairlift.plan.v1.plan_pb2 import ModelInfo
 from gateway.errors import RequestError, invalid
 from gateway.model import Model, load_model
+from gateway.text.chat_template import ChatTemplate
 
 logger = structlog.get_logger()
 
 
 class Catalogue:
-    def __init__(self, template: Template | None, on_loss: Callable[[Model], None]) -> None:
+    def __init__(self, template: ChatTemplate | None, on_loss: Callable[[Model], None]) -> None:
         self.models: dict[str, Model] = {}
         self.changed = asyncio.Event()
         self._template = template
@@ -39,11 +39,13 @@ class Catalogue:
             return next(iter(self.models.values()))
         served = ", ".join(self.models)
         if not name:
-            raise invalid(f"model is required, because this server has several: {served}")
+            raise invalid(f"model is required, because this server has several: {served}", "model")
         if name in self._offered:
             raise RequestError(StatusCode.UNAVAILABLE, f"model {name!r} is still loading")
         raise RequestError(
-            StatusCode.NOT_FOUND, f"model {name[:100]!r} is not served; this server has: {served}"
+            StatusCode.NOT_FOUND,
+            f"model {name[:100]!r} is not served; this server has: {served}",
+            "model",
         )
 
     def offer(self, infos: Sequence[ModelInfo]) -> None:

@@ -3,11 +3,12 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 from grpc import StatusCode
 
 from gateway.errors import RequestError
 from gateway.limits import MAX_QUEUED_PROMPT_CHARS
-from gateway.request import Prompt
+from gateway.request import Prompt, speaker
 from gateway.text.tokenizer import Tokenizer
 
 # Under a millisecond of work, which is not worth a trip to a thread.
@@ -18,15 +19,20 @@ CHARS_PER_MESSAGE = 64
 
 
 def size_in_chars(prompt: Prompt) -> int:
-    turns = (len(turn.role) + len(turn.content) + CHARS_PER_MESSAGE for turn in prompt.messages)
-    return len(prompt.text) + sum(turns)
+    size = len(prompt.text)
+    for turn in prompt.messages:
+        size += len(turn.role) + len(turn.content) + len(speaker(turn)) + CHARS_PER_MESSAGE
+    if prompt.chat.variables:
+        size += len(msgspec.json.encode(prompt.chat.variables))
+    return size
 
 
 def encode(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int] | None:
     """None stands for far more than `limit` tokens."""
+    add_special_tokens = prompt.add_special_tokens
     if prompt.messages:
-        return tokenizer.encode_chat(prompt.messages, limit)
-    return tokenizer.encode_text(prompt.text, limit)
+        return tokenizer.encode_chat(prompt.messages, limit, prompt.chat, bool(add_special_tokens))
+    return tokenizer.encode_text(prompt.text, limit, add_special_tokens is not False)
 
 
 class BackgroundEncoder:

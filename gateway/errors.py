@@ -8,11 +8,16 @@ from gateway.limits import MAX_ERROR_CHARS
 class RequestError(Exception):
     """The message goes to the client and never to a log, since it may quote the request."""
 
-    def __init__(self, code: StatusCode, message: str) -> None:
+    def __init__(self, code: StatusCode, message: str, field: str | None = None) -> None:
         self.code = code
         self.message = message[:MAX_ERROR_CHARS]
+        self.field = field and field[:MAX_ERROR_CHARS]
         super().__init__(self.message)
 
 
-def invalid(message: str) -> RequestError:
-    return RequestError(StatusCode.INVALID_ARGUMENT, message)
+class PastContextError(RequestError):
+    """Clients tell this one from other bad requests, because they can shorten and try again."""
+
+
+def invalid(message: str, field: str | None = None) -> RequestError:
+    return RequestError(StatusCode.INVALID_ARGUMENT, message, field)

@@ -1,5 +1,6 @@
 """What the pipeline tells a client, whatever the protocol."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ class FinishReason(StrEnum):
 class Finish(Struct, kw_only=True):
     reason: FinishReason
     prompt_tokens: int
+    cached_tokens: int = 0
     completion_tokens: int
     ttft_ms: float
     total_ms: float
@@ -30,6 +32,7 @@ class Logprob(Struct, gc=False):
 class TokenLogprobs(Struct):
     chosen: Logprob
     top: list[Logprob]
+    offset: int  # Where the token begins in its choice's text, in characters.
 
 
 class Event(Struct):
@@ -37,9 +40,12 @@ class Event(Struct):
 
     id: str
     index: int = 0
+    prompt: Sequence[int] = ()
     token_ids: list[int] = []
     texts: list[str] = []
     logprobs: list[TokenLogprobs] = []
+    # Set on a choice's first event. It leaves out the prompt's first token, which nothing predicts.
+    prompt_logprobs: list[TokenLogprobs] | None = None
     finish: Finish | None = None
     error: RequestError | None = None
 

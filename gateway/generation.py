@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections.abc import Callable, Sequence
 
 from grpc import StatusCode
@@ -16,6 +17,7 @@ from gateway.link import SchedulerLink
 from gateway.model import Model
 from gateway.outbox import Outbox
 from gateway.text.detokenizer import Detokenizer
+from gateway.text.echo import echo
 from gateway.text.stop_strings import StopStrings
 from gateway.validation import Options, fit_prompt
 
@@ -41,7 +43,10 @@ class Generation:
         self.link = link
         self.outbox = outbox
         self.arrival = time.monotonic()
-        self.num_prompt_tokens = 0
+        self.prompt: Sequence[int] = ()
+        self.echo_text = ""
+        self.echo_offsets: list[int] = []
+        self.error: RequestError | None = None
         self.tokenizing: asyncio.Task[None] | None = None
         self._on_end = on_end
         self._unfinished = {index: Choice(self, index) for index in range(options.n)}
@@ -54,15 +59,19 @@ class Generation:
                 RequestError(StatusCode.DEADLINE_EXCEEDED, late),
             )
 
-    def submit(self, prompt: Sequence[int]) -> None:
-        max_tokens = fit_prompt(prompt, self.options.max_tokens, self.model)
-        self.num_prompt_tokens = len(prompt)
+    def submit(self, prompt: Sequence[int], text: str = "") -> None:
+        """`text` is what the prompt was tokenized from."""
+        max_tokens = fit_prompt(prompt, self.options, self.model)
+        self.prompt = array("i", prompt)
+        if self.options.echo:
+            self.echo_text, self.echo_offsets = echo(self.model.tokenizer.pieces, prompt, text)
         submit = Submit(
             model=self.model.info.name,
             prompt=wire.pack(prompt),
             max_tokens=max_tokens,
             stop_token_ids=self.options.stop_token_ids,
             sampling=self.options.sampling,
+            priority=self.options.priority,
         )
         choices = list(self._unfinished.values())
         for choice, sequence_id in zip(choices, self.link.submit(submit, choices), strict=True):
@@ -74,6 +83,7 @@ class Generation:
 
     def fail(self, error: RequestError) -> None:
         if self._unfinished:
+            self.error = error
             self.outbox.put(Event(self.id, error=error))
             self.outbox.add_weight(1)
             for choice in list(self._unfinished.values()):
@@ -101,7 +111,10 @@ class Choice:
         self._stop_token_ids = generation.options.stop_token_ids
         self._stops = StopStrings(generation.options.stop) if generation.options.stop else None
         self._detokenizer = Detokenizer(self.model.tokenizer.pieces, ())
+        self._min_tokens = generation.options.sampling.min_tokens
+        self._prompt_logprobs: list[TokenLogprobs] = []
         self._num_tokens = 0
+        self._num_chars = 0  # Counted only for log probabilities.
         self._ttft_ms = 0.0
         self._is_paused = False
         self._event: Event
@@ -111,21 +124,35 @@ class Choice:
         self.sequence_id = sequence_id
         self._detokenizer = Detokenizer(self.model.tokenizer.pieces, prompt)
 
+    def add_prompt_logprobs(self, run: Sequence[Logprobs]) -> None:
+        prompt, offsets = self._generation.prompt, self._generation.echo_offsets
+        for entry in run:
+            del self._prompt_logprobs[entry.index - 1 :]  # After a preemption they start again.
+            offset = offsets[entry.index] if offsets else 0
+            self._prompt_logprobs.append(self._describe(prompt[entry.index], entry, offset))
+
     def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
+        weight = 1
         if not self._num_tokens:
-            self._ttft_ms = self._elapsed_ms()
+            weight += self._open_with_prompt()
+            if self._generation.options.max_tokens == 0:
+                self._end_without_output(weight)
+                return
         self._num_tokens += 1
         event = self._open_event()
         event.token_ids.append(token_id)
-        weight = 1
+        text = "" if token_id in self._stop_token_ids else self._detokenizer.add(token_id)
         if logprobs is not None:
-            event.logprobs.append(self._describe(token_id, logprobs))
+            event.logprobs.append(self._describe(token_id, logprobs, self._num_chars))
+            self._num_chars += len(text)
             weight += 1 + len(logprobs.top_token_ids)
-        if token_id not in self._stop_token_ids:
-            text = self._detokenizer.add(token_id)
-            event.texts.append(text if self._stops is None else self._stops.release(text))
+        if self._stops is not None:
+            text = self._stops.release(text, self._num_tokens > self._min_tokens)
+        event.texts.append(text)
         self._outbox.add_weight(weight)
-        if self._stops is not None and self._stops.found:
+        if self._outbox.is_overfull:
+            self.fail(_too_large())
+        elif self._stops is not None and self._stops.found:
             self.finish(FinishReason.STOP)
         elif self._outbox.is_congested and not self._is_paused:
             self._hold_back()
@@ -136,10 +163,11 @@ class Choice:
         if self._stops is None:
             event.texts.append(rest)
         elif not self._stops.found:
-            event.texts.append(self._stops.release(rest) + self._stops.held)
+            released = self._stops.release(rest, self._num_tokens > self._min_tokens)
+            event.texts.append(released + self._stops.held)
         event.finish = Finish(
             reason=reason,
-            prompt_tokens=self._generation.num_prompt_tokens,
+            prompt_tokens=len(self._generation.prompt),
             completion_tokens=self._num_tokens,
             ttft_ms=self._ttft_ms,
             total_ms=self._elapsed_ms(),
@@ -150,23 +178,33 @@ class Choice:
     def fail(self, error: RequestError) -> None:
         self._generation.fail(error)
 
+    def _open_with_prompt(self) -> int:
+        """Begins the first event with what was asked about the prompt, and returns its weight."""
+        self._ttft_ms = self._elapsed_ms()
+        generation, event = self._generation, self._open_event()
+        event.texts.append(generation.echo_text)
+        self._num_chars = len(generation.echo_text)
+        if not generation.options.sampling.HasField("prompt_logprobs"):
+            return len(generation.echo_offsets)
+        event.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, []
+        return len(generation.prompt) * (2 + generation.options.sampling.prompt_logprobs)
+
+    def _end_without_output(self, weight: int) -> None:
+        self._outbox.add_weight(weight)
+        if self._outbox.is_overfull:
+            self.fail(_too_large())
+        else:
+            self.finish(FinishReason.LENGTH)
+
     def _open_event(self) -> Event:
         """This choice's event in the batch that is being filled."""
         if self._event_batch is not self._outbox.batch:
-            self._event = Event(self._generation.id, self.index)
+            self._event = Event(self._generation.id, self.index, self._generation.prompt)
             self._event_batch = self._outbox.batch
             self._outbox.put(self._event)
         return self._event
 
     def _hold_back(self) -> None:
-        if not self._outbox.is_streaming:
-            self.fail(
-                invalid(
-                    f"a whole response holds at most {MAX_WHOLE_RESPONSE} tokens and log "
-                    "probabilities: stream it, or lower n, max_tokens or logprobs"
-                )
-            )
-            return
         self._is_paused = True
         self._generation.link.pause(self.sequence_id)
         self._outbox.when_drained(self._resume)
@@ -175,13 +213,20 @@ class Choice:
         self._is_paused = False
         self._generation.link.resume(self.sequence_id)
 
-    def _describe(self, token_id: int, logprobs: Logprobs) -> TokenLogprobs:
+    def _describe(self, token_id: int, logprobs: Logprobs, offset: int) -> TokenLogprobs:
         def entry(token_id: int, logprob: float) -> Logprob:
             label = self.model.tokenizer.pieces.label(token_id)
             return Logprob(token_id, label, max(LEAST_LOGPROB, logprob))
 
         top = map(entry, logprobs.top_token_ids, logprobs.top_logprobs)
-        return TokenLogprobs(entry(token_id, logprobs.logprob), list(top))
+        return TokenLogprobs(entry(token_id, logprobs.logprob), list(top), offset)
 
     def _elapsed_ms(self) -> float:
         return (time.monotonic() - self._generation.arrival) * 1000
+
+
+def _too_large() -> RequestError:
+    return invalid(
+        f"a whole response holds at most {MAX_WHOLE_RESPONSE} tokens and log probabilities: "
+        "stream it, or lower n, max_tokens or logprobs"
+    )

@@ -44,6 +44,7 @@ class Listener(Protocol):
 
     model: Model
 
+    def add_prompt_logprobs(self, run: Sequence[Logprobs]) -> None: ...
     def add_token(self, token_id: int, logprobs: Logprobs | None) -> None: ...
     def finish(self, reason: FinishReason) -> None: ...
     def fail(self, error: RequestError) -> None: ...
@@ -161,6 +162,9 @@ class SchedulerLink:
 
     def _deliver(self, outputs: link_pb2.Outputs) -> None:
         listeners = self._listeners
+        for run in outputs.prompt_logprobs:
+            if (listener := listeners.get(run.owner)) is not None:
+                listener.add_prompt_logprobs(run.entries)
         sequence_ids = wire.unpack(outputs.sequence_ids, "<i8").tolist()
         token_ids = wire.unpack(outputs.token_ids).tolist()
         logprobs: list[Logprobs | None] = [None] * len(token_ids)

@@ -1,15 +1,16 @@
 """What the gateway knows about one served model."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import msgspec
-from jinja2 import Template
 from msgspec import Meta
 
 from chairlift.errors import StartupError
 from chairlift.model_files import ModelFiles
 from chairlift.plan.v1.plan_pb2 import ModelInfo
+from gateway.text.chat_template import ChatTemplate
 from gateway.text.tokenizer import Tokenizer
 
 DEFAULTED_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -38,13 +39,14 @@ class Model:
     tokenizer: Tokenizer
     sampling_defaults: dict[str, float]
     eos_token_ids: frozenset[int]
+    loaded_at: float = field(default_factory=time.time)
 
     @property
     def pool_tokens(self) -> int:
         return self.info.num_blocks * self.info.block_size
 
 
-def load_model(info: ModelInfo, template: Template | None) -> Model:
+def load_model(info: ModelInfo, template: ChatTemplate | None) -> Model:
     """Blocks while it reads, and perhaps downloads, the model's small files."""
     files = ModelFiles.locate(info.source, info.revision)
     tokenizer = Tokenizer(files, template)

@@ -24,7 +24,8 @@ class Outbox:
     def __init__(self, streaming: bool) -> None:
         self.batch: list[Event] = []
         self.is_congested = False
-        self.is_streaming = streaming
+        self.is_overfull = False  # Only a whole response can be: a stream is paused instead.
+        self._is_streaming = streaming
         self._weight = 0
         self._full_batches: deque[list[Event]] = deque()
         self._when_drained: list[Callable[[], None]] = []
@@ -39,8 +40,8 @@ class Outbox:
     def add_weight(self, weight: int) -> None:
         """Call once the batch's events have grown. It may begin a new batch."""
         self._weight += weight
-        if not self.is_streaming:
-            self.is_congested = self._weight > MAX_WHOLE_RESPONSE
+        if not self._is_streaming:
+            self.is_overfull = self._weight > MAX_WHOLE_RESPONSE
         elif self._weight >= BATCH_WEIGHT:
             self._full_batches.append(self._end_batch())
             self.is_congested |= len(self._full_batches) >= MAX_FULL_BATCHES

@@ -1,9 +1,8 @@
 """All that a protocol can ask for. It knows nothing of gRPC or HTTP."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
 
 import structlog
 from grpc import StatusCode
@@ -45,24 +44,21 @@ class Pipeline:
         finally:
             session.cancel_all()
 
-    async def complete(self, request: Request) -> list[Event]:
-        """One whole event for each choice, in order."""
+    async def complete(self, requests: Sequence[Request]) -> list[Event]:
+        """One whole event for each choice of each request, in order."""
         with self.session(streaming=False) as session:
-            session.start("", request)
-            session.end_input()
+            await session.start_together(requests)
             await session.ended.wait()
+            session.raise_failure()
             events = await session.outbox.take()
-        for event in events:
-            if event.error:
-                raise event.error
-        return sorted(events, key=attrgetter("index"))
+        return sorted(events, key=lambda event: (int(event.id), event.index))
 
     async def tokenize(self, model_name: str, prompt: Prompt) -> list[int]:
         model = self.catalogue.find(model_name)
         validation.check_prompt_form(prompt)
         token_ids = await self.encoder.encode(model.tokenizer, prompt, MAX_TOKENIZE_TOKENS)
         if token_ids is None or len(token_ids) > MAX_TOKENIZE_TOKENS:
-            raise invalid(f"the prompt has more than {MAX_TOKENIZE_TOKENS} tokens")
+            raise invalid(f"the prompt has more than {MAX_TOKENIZE_TOKENS} tokens", "prompt")
         return token_ids
 
 
@@ -75,6 +71,8 @@ class Session:
         self._pipeline = pipeline
         self._running: dict[str, Generation] = {}
         self._has_more_input = True
+        self._fails_together = False
+        self._failure: RequestError | None = None
 
     def start(self, id: str, request: Request) -> None:
         try:
@@ -96,15 +94,34 @@ class Session:
                 generation.submit(prompt.token_ids)
             elif size_in_chars(prompt) <= MAX_INLINE_CHARS:
                 limit = model.info.max_model_len
-                self._submit(generation, encode(model.tokenizer, prompt, limit))
+                self._submit(generation, prompt, encode(model.tokenizer, prompt, limit))
             else:
                 generation.tokenizing = asyncio.create_task(self._submit_later(generation, prompt))
+
+    async def start_together(self, requests: Sequence[Request]) -> None:
+        """The session's whole input, with each request's place as its id. One failure ends all."""
+        self._fails_together = True
+        for place, request in enumerate(requests):
+            # One at a time, so that a long list holds neither the loop nor the tokenizer's threads.
+            if place:
+                await asyncio.sleep(0)
+                self.raise_failure()
+            self.start(str(place), request)
+            if (generation := self._running.get(str(place))) and generation.tokenizing:
+                await asyncio.wait([generation.tokenizing])
+        self.raise_failure()
+        self.end_input()
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
 
     def refuse(self, id: str, error: RequestError) -> None:
         # Any other error on a running id would tell the client that its generation had ended.
         error = _id_in_use() if id in self._running else error
         self.outbox.put(Event(id, error=error))
         self.outbox.add_weight(1 + len(id) // MAX_ID_CHARS)
+        self._note_failure(error)
 
     def cancel(self, id: str) -> None:
         if generation := self._running.get(id):
@@ -127,16 +144,22 @@ class Session:
             generation.tokenizing = None
             if self._pipeline.catalogue.models.get(model.info.name) is not model:
                 raise model_lost()
-            self._submit(generation, token_ids)
+            self._submit(generation, prompt, token_ids)
 
-    def _submit(self, generation: Generation, token_ids: list[int] | None) -> None:
+    def _submit(self, generation: Generation, prompt: Prompt, token_ids: list[int] | None) -> None:
         if token_ids is None:
             raise validation.past_context("the prompt", generation.model)
-        generation.submit(token_ids)
+        generation.submit(token_ids, prompt.text)
 
     def _forget(self, id: str) -> None:
-        del self._running[id]
+        if error := self._running.pop(id).error:
+            self._note_failure(error)
         self._close_if_ended()
+
+    def _note_failure(self, error: RequestError) -> None:
+        if self._fails_together and not self._failure:
+            self._failure = error
+            self.cancel_all()
 
     def _close_if_ended(self) -> None:
         if not (self._running or self._has_more_input):

@@ -5,7 +5,7 @@ without being copied.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -15,12 +15,32 @@ class Message(Protocol):
     content: str
 
 
+class Turn(Struct):
+    """A message that can name its speaker."""
+
+    role: str
+    content: str
+    name: str | None = None
+
+
+def speaker(message: Message) -> str:
+    return (message.name or "") if isinstance(message, Turn) else ""
+
+
+class ChatOptions(Struct, kw_only=True, frozen=True):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, Any] = {}
+
+
 class Prompt(Struct, kw_only=True):
-    """Exactly one of these must be given."""
+    """Exactly one of the first three must be given."""
 
     text: str = ""
     token_ids: Sequence[int] = ()
     messages: Sequence[Message] = ()
+    chat: ChatOptions = ChatOptions()
+    add_special_tokens: bool | None = None  # Unset: only to `text`, as a template writes its own.
 
 
 class SamplingOptions(Struct, kw_only=True):
@@ -35,7 +55,6 @@ class SamplingOptions(Struct, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
 
 
 class Request(Struct, kw_only=True):
@@ -48,3 +67,8 @@ class Request(Struct, kw_only=True):
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    min_tokens: int = 0
+    priority: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    echo: bool = False  # Each choice's text begins with the prompt.

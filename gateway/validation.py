@@ -5,12 +5,14 @@ from collections.abc import Collection, Sized
 from dataclasses import dataclass
 from typing import Any
 
+from grpc import StatusCode
+
 from chairlift.plan.v1.plan_pb2 import Sampling
 from chairlift.wire import MAX_LOGIT_BIASES
 from gateway import limits
-from gateway.errors import RequestError, invalid
+from gateway.errors import PastContextError, RequestError, invalid
 from gateway.model import Model
-from gateway.request import Prompt, Request, SamplingOptions
+from gateway.request import Prompt, Request
 
 # Each field's value when it is off, its least and its most.
 SAMPLING_RANGES: dict[str, tuple[float | None, float, float]] = {
@@ -22,7 +24,6 @@ SAMPLING_RANGES: dict[str, tuple[float | None, float, float]] = {
     "presence_penalty": (0.0, -2, 2),
     "frequency_penalty": (0.0, -2, 2),
     "seed": (None, -(2**63), 2**63 - 1),
-    "logprobs": (None, 0, limits.MAX_LOGPROBS),
 }
 
 
@@ -36,61 +37,83 @@ class Options:
     stop: tuple[str, ...]
     stop_token_ids: frozenset[int]
     sampling: Sampling
+    priority: int
+    echo: bool
 
 
 def validate_options(request: Request, model: Model) -> Options:
     _check_range("n", request.n, 1, limits.MAX_CHOICES)
-    _check_range("max_tokens", request.max_tokens, 1, limits.INT32_MAX)
+    scores_prompt = request.echo or request.prompt_logprobs is not None
+    _check_range("max_tokens", request.max_tokens, 0 if scores_prompt else 1, limits.INT32_MAX)
+    _check_range("priority", request.priority, -limits.INT32_MAX - 1, limits.INT32_MAX)
     _check_range("timeout_ms", request.timeout_ms, 1, limits.INT32_MAX)
     _check_count("stop", request.stop, limits.MAX_STOP_STRINGS)
     for stop in request.stop:
-        _check_range("the length of each stop string", len(stop), 1, limits.MAX_STOP_CHARS)
+        _check_range("stop", len(stop), 1, limits.MAX_STOP_CHARS, "the length of each stop string")
     _check_count("stop_token_ids", request.stop_token_ids, limits.MAX_STOP_TOKEN_IDS)
     _check_token_ids("stop_token_ids", request.stop_token_ids, model)
     eos_token_ids = () if request.ignore_eos else model.eos_token_ids
+    stop_token_ids = frozenset((*request.stop_token_ids, *eos_token_ids))
     return Options(
         n=request.n or 1,
         max_tokens=request.max_tokens,
         timeout_ms=request.timeout_ms,
         stop=tuple(request.stop),
-        stop_token_ids=frozenset((*request.stop_token_ids, *eos_token_ids)),
-        sampling=_validate_sampling(request.sampling, model),
+        stop_token_ids=stop_token_ids,
+        sampling=_validate_sampling(request, stop_token_ids, model),
+        priority=request.priority,
+        echo=request.echo,
     )
 
 
 def check_prompt_form(prompt: Prompt) -> None:
     num_forms = bool(prompt.text) + bool(prompt.token_ids) + bool(prompt.messages)
     if num_forms == 0:
-        raise invalid("the prompt is empty")
+        raise invalid("the prompt is empty", "prompt")
     if num_forms > 1:
-        raise invalid("give the prompt as only one of text, token_ids and messages")
+        raise invalid("give the prompt as only one of text, token_ids and messages", "prompt")
     _check_count("messages", prompt.messages, limits.MAX_MESSAGES)
 
 
-def fit_prompt(token_ids: Collection[int], max_tokens: int | None, model: Model) -> int:
-    """Checks a tokenized prompt, and returns how many tokens may follow it."""
+def fit_prompt(token_ids: Collection[int], options: Options, model: Model) -> int:
+    """Checks a tokenized prompt, and returns how many tokens the scheduler may add to it."""
+    # A prompt is scored on the way to its first new token, so even that takes one.
+    max_tokens = 1 if options.max_tokens == 0 else options.max_tokens
     if not token_ids:
-        raise invalid("the prompt is empty once it is tokenized")
+        raise invalid("the prompt is empty once it is tokenized", "prompt")
     needed = len(token_ids) + (max_tokens or 1)
-    output = f"max_tokens ({max_tokens})" if max_tokens else "one new token"
+    output = f"max_tokens ({max_tokens})" if options.max_tokens else "one new token"
     subject = f"the prompt ({len(token_ids)} tokens) plus {output}"
     if needed > model.info.max_model_len:
         raise past_context(subject, model)
     if needed > model.pool_tokens:
         raise invalid(
             f"{subject} can never fit the KV cache pool of {model.pool_tokens} tokens "
-            "(--kv-cache-tokens)"
+            "(--kv-cache-tokens)",
+            "prompt",
         )
-    _check_token_ids("the prompt's token_ids", token_ids, model)
-    return max_tokens or min(model.info.max_model_len, model.pool_tokens) - len(token_ids)
+    _check_token_ids("prompt", token_ids, model)
+    if options.sampling.HasField("prompt_logprobs"):
+        size = options.n * len(token_ids) * (2 + options.sampling.prompt_logprobs)
+        if size > limits.MAX_WHOLE_RESPONSE:
+            raise invalid(
+                f"a prompt's tokens and log probabilities may number {limits.MAX_WHOLE_RESPONSE} "
+                f"over all its choices, not {size}: ask for fewer alternatives, or lower n",
+                "logprobs",
+            )
+    room = max_tokens or min(model.info.max_model_len, model.pool_tokens) - len(token_ids)
+    _check_range("min_tokens", options.sampling.min_tokens, 0, room)
+    return room
 
 
 def past_context(subject: str, model: Model) -> RequestError:
     limit = model.info.max_model_len
-    return invalid(f"{subject} exceeds the model's context of {limit} tokens (max_model_len)")
+    message = f"{subject} exceeds the model's context of {limit} tokens (max_model_len)"
+    return PastContextError(StatusCode.INVALID_ARGUMENT, message, "prompt")
 
 
-def _validate_sampling(given: SamplingOptions, model: Model) -> Sampling:
+def _validate_sampling(request: Request, stop_token_ids: frozenset[int], model: Model) -> Sampling:
+    given = request.sampling
     values: dict[str, Any] = {}
     for name, (off, least, most) in SAMPLING_RANGES.items():
         value = getattr(given, name)
@@ -104,24 +127,41 @@ def _validate_sampling(given: SamplingOptions, model: Model) -> Sampling:
     _check_count("logit_bias", biases, MAX_LOGIT_BIASES)
     _check_token_ids("logit_bias", biases, model)
     for bias in biases.values():
-        _check_range("each value of logit_bias", bias, -100, 100)
-    return Sampling(**values, logit_bias=dict(biases))
+        _check_range("logit_bias", bias, -100, 100, "each value of logit_bias")
+    for name in ("logprobs", "prompt_logprobs"):
+        values[name] = getattr(request, name)
+        _check_range(name, values[name], 0, limits.MAX_LOGPROBS)
+    most = limits.INT32_MAX if request.max_tokens is None else request.max_tokens
+    _check_range("min_tokens", request.min_tokens, 0, most, "min_tokens, within max_tokens,")
+    banned = sorted(stop_token_ids) if request.min_tokens else []
+    if len(banned) + len(biases) > MAX_LOGIT_BIASES or len(banned) == model.info.vocab_size:
+        raise invalid(
+            "with min_tokens, the stop tokens must leave a token to draw, and together with "
+            f"logit_bias may number {MAX_LOGIT_BIASES}",
+            "min_tokens",
+        )
+    return Sampling(
+        **values, logit_bias=dict(biases), min_tokens=request.min_tokens, banned_token_ids=banned
+    )
 
 
-def _check_range(name: str, value: float | None, least: float, most: float) -> None:
+def _check_range(
+    name: str, value: float | None, least: float, most: float, subject: str = ""
+) -> None:
     if value is not None and not least <= value <= most:  # NaN fails every comparison.
-        raise invalid(f"{name} must be from {least} to {most}, not {value}")
+        raise invalid(f"{subject or name} must be from {least} to {most}, not {value}", name)
 
 
 def _check_count(name: str, items: Sized, most: int) -> None:
     if len(items) > most:
-        raise invalid(f"{name} holds at most {most} entries, not {len(items)}")
+        raise invalid(f"{name} holds at most {most} entries, not {len(items)}", name)
 
 
 def _check_token_ids(name: str, token_ids: Collection[int], model: Model) -> None:
     for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token_id < model.info.vocab_size:
             raise invalid(
-                f"{name} must be within the vocabulary, from 0 to {model.info.vocab_size - 1}, "
-                f"not {token_id}"
+                f"the token ids of {name} must be within the vocabulary, "
+                f"from 0 to {model.info.vocab_size - 1}, not {token_id}",
+                name,
             )

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from chairlift.v1 import inference_pb2 as api
-from gateway.events import Event, FinishReason
+from gateway.events import Event, FinishReason, TokenLogprobs
 from gateway.request import Prompt, Request, SamplingOptions
 
 FINISH_REASONS = {
@@ -21,6 +21,8 @@ def read_start(start: api.Start) -> Request:
     return Request(
         model=start.model,
         prompt=Prompt(text=start.text, token_ids=start.token_ids, messages=start.messages),
+        logprobs=sampling.pop("logprobs", None),
+        prompt_logprobs=sampling.pop("prompt_logprobs", None),
         sampling=SamplingOptions(**sampling),
         max_tokens=start.max_tokens if start.HasField("max_tokens") else None,
         n=start.n if start.HasField("n") else None,
@@ -28,6 +30,8 @@ def read_start(start: api.Start) -> Request:
         stop=start.stop,
         stop_token_ids=start.stop_token_ids,
         ignore_eos=start.ignore_eos,
+        min_tokens=start.min_tokens,
+        priority=start.priority,
     )
 
 
@@ -35,12 +39,19 @@ def write_events(events: Iterable[Event], repeated_field: Any) -> None:
     add = repeated_field.add
     for event in events:
         message = add(id=event.id, index=event.index, token_ids=event.token_ids, text=event.text)
-        for position in event.logprobs:
-            top = [asdict(entry) for entry in position.top]
-            message.logprobs.add(chosen=asdict(position.chosen), top=top)
+        if event.logprobs:
+            _write_logprobs(event.logprobs, message.logprobs)
+        if event.prompt_logprobs:
+            _write_logprobs(event.prompt_logprobs, message.prompt_logprobs)
         if event.finish is not None:
             fields = asdict(event.finish) | {"reason": FINISH_REASONS[event.finish.reason]}
             message.finish.CopyFrom(api.Finish(**fields))
         elif event.error is not None:
             message.error.code = event.error.code.value[0]
             message.error.message = event.error.message
+
+
+def _write_logprobs(positions: Iterable[TokenLogprobs], repeated_field: Any) -> None:
+    for position in positions:
+        top = [asdict(entry) for entry in position.top]
+        repeated_field.add(chosen=asdict(position.chosen), top=top)

@@ -36,7 +36,7 @@ class InferenceService:
     async def Complete(self, start: api.Start, context: Context) -> api.CompleteResponse:
         async with _errors_as_status(context):
             response = api.CompleteResponse()
-            write_events(await self._pipeline.complete(read_start(start)), response.choices)
+            write_events(await self._pipeline.complete([read_start(start)]), response.choices)
             return response
 
     async def Tokenize(

@@ -1,114 +1,108 @@
 """`/v1/completions`."""
 
-import secrets
-import time
-from collections.abc import Sequence
 from typing import Any
 
 from aiohttp import web
 from msgspec import Struct
 
 from gateway.errors import invalid
-from gateway.events import Event, Finish
-from gateway.http.openai import json_response, read_body, stream_events, usage
+from gateway.events import Event, TokenLogprobs
+from gateway.http.bodies import parse, read_object
+from gateway.http.generate import GenerateBody, generate
+from gateway.limits import MAX_LISTED_CHOICES
 from gateway.pipeline import Pipeline
-from gateway.request import Prompt, Request, SamplingOptions
+from gateway.request import Prompt
+from gateway.text.detokenizer import Pieces
 
 DEFAULT_MAX_TOKENS = 16
-# Fields that clients often send, and that are accepted only as null or with this idle value.
-UNSUPPORTED = {
-    "best_of": 1,
-    "echo": False,
-    "logprobs": None,
-    "min_tokens": 0,
-    "priority": 0,
-    "suffix": "",
-}
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
+class CompletionBody(GenerateBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: int | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[Prompt]:
+        kinds = set() if isinstance(self.prompt, str) else set(map(type, self.prompt))
+        if len(kinds) > 1:
+            raise invalid("prompt must not mix strings, token ids and lists of them", "prompt")
+        given: Any = self.prompt if kinds & {str, list} else [self.prompt]
+        if len(given) > 1 and len(given) * max(self.n, 1) > MAX_LISTED_CHOICES:
+            raise invalid(
+                f"the number of prompts ({len(given)}) times n ({self.n}) "
+                f"must be at most {MAX_LISTED_CHOICES}",
+                "prompt",
+            )
+        return [Prompt(text=p) if isinstance(p, str) else Prompt(token_ids=p) for p in given]
 
 
-class CompletionBody(SamplingOptions, kw_only=True, forbid_unknown_fields=True):
-    """An unknown field is refused, since it might have been meant to change the output."""
-
-    prompt: str | list[int]
-    model: str | None = None
-    max_tokens: int | None = DEFAULT_MAX_TOKENS
-    n: int | None = None
-    timeout_ms: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    user: str | None = None
-    best_of: int | None = None
-    echo: bool | None = None
-    min_tokens: int | None = None
-    priority: int | None = None
-    suffix: str | None = None
-
-    def as_request(self) -> Request:
-        for name, idle in UNSUPPORTED.items():
-            if getattr(self, name) not in (None, idle):
-                raise invalid(f"{name} is not supported on /v1/completions")
-        prompt = self.prompt
-        return Request(
-            model=self.model or "",
-            prompt=Prompt(text=prompt) if isinstance(prompt, str) else Prompt(token_ids=prompt),
-            sampling=self,
-            max_tokens=self.max_tokens,
-            n=self.n,
-            timeout_ms=self.timeout_ms,
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop or (),
-            stop_token_ids=self.stop_token_ids or (),
-            ignore_eos=bool(self.ignore_eos),
-        )
+class Logprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
 
 
-class CompletionChoice(Struct):
+class Choice(Struct):
     index: int
     text: str
+    logprobs: Logprobs | None
     finish_reason: str | None
-    logprobs: None = None
 
 
-class Completion(Struct):
-    id: str
-    created: int
-    model: str
-    choices: list[CompletionChoice]
-    usage: dict[str, Any] | None = None
-    object: str = "text_completion"
+class CompletionFormat:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, pieces: Pieces) -> None:
+        self._n = body.n
+        self._has_logprobs = body.logprobs is not None
+        self._pieces = pieces
+
+    def whole(self, event: Event) -> Choice:
+        return Choice(
+            int(event.id) * self._n + event.index,
+            event.text,
+            self._logprobs(event) if self._has_logprobs else None,
+            event.finish.reason if event.finish else None,
+        )
+
+    delta = whole
+
+    def openings(self) -> list[object]:
+        return []
+
+    def _logprobs(self, event: Event) -> Logprobs:
+        columns = Logprobs()
+        if event.prompt_logprobs is not None:
+            columns = Logprobs([self._name(event.prompt[0])], [None], [None], [0])
+        for position in (*(event.prompt_logprobs or ()), *event.logprobs):
+            columns.tokens.append(self._name(position.chosen.token_id))
+            columns.token_logprobs.append(position.chosen.logprob)
+            columns.top_logprobs.append(self._alternatives(position))
+            columns.text_offset.append(position.offset)
+        return columns
+
+    def _alternatives(self, position: TokenLogprobs) -> dict[str, float]:
+        """With the chosen token. Two tokens can have one text, and neither may hide the other."""
+        chosen = position.chosen
+        by_name = {self._name(chosen.token_id): chosen.logprob}
+        for entry in position.top:
+            if entry.token_id != chosen.token_id:
+                name = self._name(entry.token_id)
+                by_name[f"token_id:{entry.token_id}" if name in by_name else name] = entry.logprob
+        return dict(sorted(by_name.items(), key=lambda item: -item[1]))
+
+    def _name(self, token_id: int) -> str:
+        piece = self._pieces[token_id]
+        if isinstance(piece, bytes):
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+        return self._pieces.label(token_id)
 
 
 async def completions(pipeline: Pipeline, http_request: web.Request) -> web.StreamResponse:
-    body = await read_body(http_request, CompletionBody)
-    request = body.as_request()
-    model = pipeline.catalogue.find(request.model).info.name
-    id, created = f"cmpl-{secrets.token_hex(16)}", int(time.time())
-
-    if not body.stream:
-        events = await pipeline.complete(request)
-        totals = usage([event.finish for event in events if event.finish])
-        return json_response(Completion(id, created, model, list(map(_choice, events)), totals))
-
-    def chunk(event: Event) -> Completion:
-        return Completion(id, created, model, [_choice(event)])
-
-    def usage_chunk(finishes: Sequence[Finish]) -> Completion:
-        return Completion(id, created, model, [], usage(finishes))
-
-    wants_usage = body.stream_options and body.stream_options.include_usage
-    with pipeline.session() as session:
-        session.start(id, request)
-        session.end_input()
-        return await stream_events(
-            http_request, session.outbox, chunk, usage_chunk if wants_usage else None
-        )
-
-
-def _choice(event: Event) -> CompletionChoice:
-    return CompletionChoice(event.index, event.text, event.finish.reason if event.finish else None)
+    fields = {"max_tokens": DEFAULT_MAX_TOKENS} | await read_object(http_request)
+    body = parse(fields, CompletionBody)
+    requests = [body.as_request(prompt, body.logprobs, body.echo) for prompt in body.prompts()]
+    format = CompletionFormat(body, pipeline.catalogue.find(body.model).tokenizer.pieces)
+    return await generate(pipeline, http_request, body, requests, format)

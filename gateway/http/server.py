@@ -13,9 +13,12 @@ from functools import partial
 from aiohttp import web
 
 from chairlift.settings import GatewaySettings
+from gateway.http.chat import chat_completions
 from gateway.http.completions import completions
+from gateway.http.errors import errors_as_json
 from gateway.http.metrics import metrics
-from gateway.http.openai import errors_as_json
+from gateway.http.models import list_models, one_model
+from gateway.http.tokenize import tokenize
 from gateway.limits import BACKLOG, MAX_REQUEST_BYTES
 from gateway.pipeline import Pipeline
 from gateway.ports import GRACE_SECONDS, cannot_listen
@@ -28,6 +31,10 @@ async def http_server(pipeline: Pipeline, settings: GatewaySettings) -> AsyncIte
     app.router.add_get("/live", _live)
     app.router.add_get("/metrics", partial(metrics, pipeline))
     app.router.add_post("/v1/completions", partial(completions, pipeline))
+    app.router.add_post("/v1/chat/completions", partial(chat_completions, pipeline))
+    app.router.add_get("/v1/models", partial(list_models, pipeline))
+    app.router.add_get("/v1/models/{id:.+}", partial(one_model, pipeline))
+    app.router.add_post("/tokenize", partial(tokenize, pipeline))
     # All that reaches this logger is malformed HTTP, which it quotes, prompts and all.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
     runner = web.AppRunner(

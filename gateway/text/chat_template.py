@@ -1,12 +1,14 @@
 """Renders a conversation as transformers' `apply_chat_template` does, without importing it."""
 
 import json
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -14,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from chairlift.errors import StartupError
 from chairlift.model_files import ModelFiles
 from gateway.errors import invalid
-from gateway.request import Message
+from gateway.request import ChatOptions, Message, speaker
 
 
 class _GenerationTag(Extension):
@@ -45,42 +47,78 @@ _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
-def read_template(path: str | Path) -> Template:
+# A request may set no variable that we set, and may not hide one of the template's functions.
+_RESERVED = {"messages", "tools", "documents", "chat_template", *_ENVIRONMENT.globals}
+_RESERVED |= {"add_generation_prompt", "continue_final_message"}
+
+
+class ChatTemplate:
+    def __init__(self, source: str, origin: str) -> None:
+        try:
+            self._template = _ENVIRONMENT.from_string(source)
+        except TemplateSyntaxError as error:
+            raise StartupError(
+                f"the chat template {origin} is not valid Jinja: "
+                f"line {error.lineno}: {error.message}"
+            ) from error
+        # `developer` is OpenAI's newer name for `system`, and few models were trained on it.
+        knows_developer = re.search(r"""["']developer["']""", source)
+        self._roles = {} if knows_developer else {"developer": "system"}
+
+    def render(
+        self, messages: Sequence[Message], special_tokens: Mapping[str, str], options: ChatOptions
+    ) -> str:
+        for name in (*_RESERVED, *special_tokens):
+            if name in options.variables:
+                raise invalid(f"chat_template_kwargs may not set {name}", "chat_template_kwargs")
+        turns = list(map(self._turn, messages))
+        if not options.continue_final_message:
+            return self._run(turns, special_tokens, options)
+        # A mark shows where the last message ends. Its space shows whether the template trims.
+        mark = secrets.token_hex(16)
+        turns[-1]["content"] += f"{mark} "
+        text, found, rest = self._run(turns, special_tokens, options).rpartition(mark)
+        if not found:
+            raise invalid(
+                "continue_final_message needs a chat template that writes the last message",
+                "continue_final_message",
+            )
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _turn(self, message: Message) -> dict[str, str]:
+        turn = {"role": self._roles.get(message.role, message.role), "content": message.content}
+        return turn | {"name": name} if (name := speaker(message)) else turn
+
+    def _run(
+        self, turns: list[dict[str, str]], special_tokens: Mapping[str, str], options: ChatOptions
+    ) -> str:
+        try:
+            return self._template.render(
+                {**options.variables, **special_tokens},
+                messages=turns,
+                tools=None,
+                documents=None,
+                add_generation_prompt=options.add_generation_prompt,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise invalid(f"the chat template refused messages: {error}", "messages") from error
+
+
+def read_template(path: str | Path) -> ChatTemplate:
     try:
         source = Path(path).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"cannot read the chat template {path}: {error}") from error
     if not source.strip():
         raise StartupError(f"the chat template {path} is empty")
-    return _compile(source, str(path))
+    return ChatTemplate(source, str(path))
 
 
-def find_template(files: ModelFiles) -> Template | None:
+def find_template(files: ModelFiles) -> ChatTemplate | None:
     """The model's own template, if it has one."""
     if (path := files.folder / "chat_template.jinja").is_file():
         return read_template(path)
     source = files.read_json("tokenizer_config.json").get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    return _compile(source, f"of {files.source}") if source else None
-
-
-def _compile(source: str, origin: str) -> Template:
-    try:
-        return _ENVIRONMENT.from_string(source)
-    except TemplateSyntaxError as error:
-        raise StartupError(
-            f"the chat template {origin} is not valid Jinja: line {error.lineno}: {error.message}"
-        ) from error
-
-
-def render(
-    template: Template, messages: Sequence[Message], special_tokens: Mapping[str, str]
-) -> str:
-    turns = [{"role": message.role, "content": message.content} for message in messages]
-    try:
-        return template.render(
-            special_tokens, messages=turns, tools=None, documents=None, add_generation_prompt=True
-        )
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise invalid(f"the chat template refused messages: {error}") from error
+    return ChatTemplate(source, f"of {files.source}") if source else None

@@ -44,6 +44,10 @@ class Pieces(dict[int, str | bytes]):
             return piece.decode(errors="replace")
         return piece or self._tokenizer.id_to_token(token_id) or ""
 
+    def as_bytes(self, token_id: int) -> bytes:
+        piece = self[token_id]
+        return piece if isinstance(piece, bytes) else self.label(token_id).encode()
+
     def _decode(self, token_id: int) -> str | bytes:
         token: str | None = self._tokenizer.id_to_token(token_id)
         if token is None:  # The model has more ids than its tokenizer.

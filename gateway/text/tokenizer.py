@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import tokenizers
 from grpc import StatusCode
-from jinja2 import Template
 
 from chairlift.errors import StartupError
 from chairlift.model_files import ModelFiles
 from gateway.errors import RequestError
-from gateway.request import Message
-from gateway.text.chat_template import find_template, render
+from gateway.request import ChatOptions, Message
+from gateway.text.chat_template import ChatTemplate, find_template
 from gateway.text.detokenizer import Pieces
 
 # Ordinary text has fewer characters a token than this.
@@ -22,7 +21,7 @@ CUT_MARGIN_TOKENS = 1024
 
 
 class Tokenizer:
-    def __init__(self, files: ModelFiles, template: Template | None = None) -> None:
+    def __init__(self, files: ModelFiles, template: ChatTemplate | None = None) -> None:
         [path] = files.require("tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -38,20 +37,32 @@ class Tokenizer:
         )
         self.pieces = Pieces(self._tokenizer)
 
-    def encode_text(self, text: str, limit: int) -> list[int] | None:
+    def encode_text(
+        self, text: str, limit: int, add_special_tokens: bool = True
+    ) -> list[int] | None:
         """None stands for far more than `limit` tokens, found without counting them all."""
-        return self._encode(text, limit, add_special_tokens=True)
+        return self._encode(text, limit, add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int] | None:
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        limit: int,
+        options: ChatOptions | None = None,
+        add_special_tokens: bool = False,
+    ) -> list[int] | None:
         if self._template is None:
             raise RequestError(
                 StatusCode.FAILED_PRECONDITION,
                 "messages needs a chat template and this model has none: "
                 "send text, or start the server with --chat-template",
+                "messages",
             )
-        # The template writes the special tokens itself.
-        text = render(self._template, messages, self._special_tokens)
-        return self._encode(text, limit, add_special_tokens=False)
+        text = self._template.render(messages, self._special_tokens, options or ChatOptions())
+        return self._encode(text, limit, add_special_tokens)
+
+    def spelling(self, token_id: int) -> str:
+        """A token as the vocabulary writes it."""
+        return self._tokenizer.id_to_token(token_id) or ""
 
     def _encode(self, text: str, limit: int, add_special_tokens: bool) -> list[int] | None:
         ceiling = limit + CUT_MARGIN_TOKENS

@@ -43,16 +43,25 @@ class FakeScheduler:
         catalogue = link_pb2.Catalogue(models=models, protocol_version=self.protocol_version)
         self._responses.put_nowait(link_pb2.LinkResponse(catalogue=catalogue))
 
-    def emit(self, sequence_id, token_ids=(), end=None, logprobs=()):
+    def emit(self, sequence_id, token_ids=(), end=None, logprobs=(), prompt_logprobs=()):
         """One step's outputs. `end` is a FinishReason or an Error."""
         outputs = link_pb2.Outputs(
             sequence_ids=wire.pack([sequence_id] * len(token_ids), "<i8"),
             token_ids=wire.pack(token_ids),
             logprobs=logprobs,
         )
+        if prompt_logprobs:
+            outputs.prompt_logprobs.add(owner=sequence_id, entries=prompt_logprobs)
         if end is not None:
             outcome = "error" if isinstance(end, api.Error) else "reason"
             outputs.ended.add(sequence_id=sequence_id, **{outcome: end})
+        self._responses.put_nowait(link_pb2.LinkResponse(outputs=outputs))
+
+    def step(self, sequence_ids, token_ids):
+        """One token for each of many sequences."""
+        outputs = link_pb2.Outputs(
+            sequence_ids=wire.pack(sequence_ids, "<i8"), token_ids=wire.pack(token_ids)
+        )
         self._responses.put_nowait(link_pb2.LinkResponse(outputs=outputs))
 
     async def answer(self, token_ids, end=api.FINISH_REASON_LENGTH):

@@ -24,8 +24,8 @@ def gate(monkeypatch):
     """Tokenizing HUGE lasts until this is set, and then gives a prompt that fits."""
     gate, encode_text = threading.Event(), Tokenizer.encode_text
 
-    def held_up(self, text, limit):
-        return [1] if text == HUGE and gate.wait(30) else encode_text(self, text, limit)
+    def held_up(self, text, *rest):
+        return [1] if text == HUGE and gate.wait(30) else encode_text(self, text, *rest)
 
     monkeypatch.setattr(Tokenizer, "encode_text", held_up)
     yield gate

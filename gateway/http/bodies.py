@@ -1,0 +1,94 @@
+"""JSON bodies, in and out. No field that might change the output is ever ignored."""
+
+import codecs
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from gateway.errors import RequestError, invalid
+from gateway.limits import MAX_REQUEST_BYTES
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+# Fields of OpenAI's and vLLM's that have no bearing on the output.
+HARMLESS = {
+    "include_obfuscation",
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_breakpoint",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "user",
+}
+# Features that we lack, and the values that ask for none of them. So does null, for any field.
+IDLE_VALUES: dict[str, list[Any]] = {
+    "annotations": [[]],
+    "bad_words": [[]],
+    "best_of": [1],
+    "documents": [[]],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "modalities": [["text"]],
+    "reasoning_content": [""],
+    "response_format": [{"type": "text"}],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
+    "store": [False],
+    "suffix": [""],
+    "tool_calls": [[]],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "use_beam_search": [False],
+    "verbosity": ["medium"],
+}
+encode_json = msgspec.json.Encoder().encode
+
+
+async def read_object(request: web.Request) -> dict[str, Any]:
+    if (request.content_length or 0) > MAX_REQUEST_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, request.content_length or 0)
+    try:
+        body = await request.read()
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
+        raise invalid(f"the request's body is not valid: {error}") from error
+
+
+def parse(fields: dict[str, Any], body_type: type[Body], path: str = "") -> Body:
+    """`path` leads to an object inside the body, and ends with a dot."""
+    known = {}
+    for name, value in fields.items():
+        if value is None or name in HARMLESS:
+            continue
+        if name in body_type.__struct_fields__:
+            known[name] = value
+        elif value not in IDLE_VALUES.get(name, ()):
+            raise _unsupported(path, name)
+    try:
+        return msgspec.convert(known, body_type, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)|required field `(\w+)", str(error))
+        field = path + (named[1] or named[2]) if named else None
+        raise invalid(f"{field or 'the body'} is not valid: {error}", field) from error
+
+
+def json_response(content: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode_json(content), status=status, content_type="application/json")
+
+
+def _unsupported(path: str, name: str) -> RequestError:
+    idle = " or ".join(encode_json(value).decode() for value in IDLE_VALUES.get(name, ()))
+    remedy = f"leave it out, or send {idle}" if idle else "leave it out"
+    return invalid(f"{path}{name[:100]} is not supported: {remedy}", path + name)

@@ -1,0 +1,49 @@
+"""Failures in OpenAI's shape."""
+
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from grpc import StatusCode
+
+from gateway.errors import PastContextError, RequestError
+from gateway.http.bodies import json_response
+from gateway.pipeline import as_request_error
+
+HTTP_STATUSES = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.FAILED_PRECONDITION: 400,
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.RESOURCE_EXHAUSTED: 429,
+    StatusCode.UNAVAILABLE: 503,
+    StatusCode.DEADLINE_EXCEEDED: 504,
+}
+
+
+@web.middleware
+async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPException as error:  # An unknown path or method, or a body past its limit.
+        response = json_response(_content(error.status, error.text or error.reason), error.status)
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
+    except Exception as error:
+        status, content = describe(as_request_error(error))
+        return json_response(content, status)
+
+
+def describe(error: RequestError) -> tuple[int, dict[str, Any]]:
+    status = HTTP_STATUSES.get(error.code, 500)
+    code = "model_not_found" if error.code is StatusCode.NOT_FOUND else error.code.name.lower()
+    code = "context_length_exceeded" if isinstance(error, PastContextError) else code
+    return status, _content(status, error.message, error.field, code)
+
+
+def _content(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> dict[str, Any]:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
