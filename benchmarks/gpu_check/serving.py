@@ -9,8 +9,7 @@ import torch
 
 from benchmarks.gpu_check import targets
 from benchmarks.gpu_check.check import Check
-from benchmarks.gpu_check.load import Lengths
-from benchmarks.gpu_check.server import Server, serve
+from benchmarks.gpu_check.server import Lengths, Server, serve
 from benchmarks.shapes import LLAMA_1B, LLAMA_8B
 from gpu_worker.models.config import parse_config
 
@@ -36,6 +35,8 @@ def large_model(check: Check) -> None:
 
 
 def large_model_in_fp8(check: Check) -> None:
+    if not check.has_fp8:
+        return
     with serve(check, LLAMA_8B, "--quantization", "fp8", "--kv-cache-dtype", "fp8") as server:
         server.settle()
         measure(check, server, targets.FP8_THROUGHPUT, FP8_THROUGHPUT, itemsize=1)
@@ -53,7 +54,7 @@ def measure(check: Check, server: Server, name: str, lengths: Lengths, itemsize:
     lengths = check.size(lengths, [(8, 8)] * min(len(lengths), 4))
     served = server.load(lengths)
     limit = served.output_tokens / least_seconds(check, server, lengths, itemsize)
-    check.record(name, served.rate, "tokens/s", limit)
+    check.record(name, served.output_tokens_per_s, "tokens/s", limit)
 
 
 def measure_under_watch(check: Check, server: Server, name: str, busy_name: str) -> None:

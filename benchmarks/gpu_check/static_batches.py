@@ -10,9 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu_check import targets
 from benchmarks.gpu_check.check import Check
-from benchmarks.gpu_check.load import Lengths
 from benchmarks.gpu_check.report import number
-from benchmarks.gpu_check.server import serve
+from benchmarks.gpu_check.server import Lengths, serve
 from benchmarks.gpu_check.serving import least_seconds
 from benchmarks.gpu_check.timing import DTYPE
 from benchmarks.shapes import LLAMA_8B
@@ -30,11 +29,12 @@ def run(check: Check) -> None:
     with serve(check, LLAMA_8B) as server:
         server.settle()
         served = server.load(lengths)
+    rate = served.output_tokens_per_s
     limit = served.output_tokens / least_seconds(check, server, lengths)
-    check.record("Skewed lengths, bf16", served.rate, "tokens/s", limit)
+    check.record("Skewed lengths, bf16", rate, "tokens/s", limit)
     static = static_rate(check, server.config, batch)
     baseline = f"transformers {number(static)} tokens/s, batch {len(batch)}"
-    check.record(targets.AGAINST_STATIC, served.rate / static, "", limit / static, baseline)
+    check.record(targets.AGAINST_STATIC, rate / static, "", limit / static, baseline)
 
 
 def skewed_lengths(count: int, mean_prompt: int, mean_output: int) -> Lengths:
