@@ -1,6 +1,5 @@
 """Every limit that the gateway puts on a client. docs/api.md lists them."""
 
-MAX_REQUEST_BYTES = 8 << 20
 MAX_ID_CHARS = 128
 MAX_MESSAGES = 16_384
 MAX_CHOICES = 128

@@ -9,11 +9,12 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
 from chairlift.address import host_and_port
+from chairlift.limits import MAX_REQUEST_BYTES
 from chairlift.settings import GatewaySettings
 from chairlift.v1 import inference_pb2, inference_pb2_grpc
 from gateway.catalogue import Catalogue
 from gateway.grpc.service import InferenceService
-from gateway.limits import BACKLOG, MAX_REQUEST_BYTES
+from gateway.limits import BACKLOG
 from gateway.pipeline import Pipeline
 from gateway.ports import GRACE_SECONDS, cannot_listen
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
+from chairlift.limits import MAX_REQUEST_BYTES
 from gateway.errors import RequestError, invalid
-from gateway.limits import MAX_REQUEST_BYTES
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 

@@ -12,6 +12,7 @@ from functools import partial
 
 from aiohttp import web
 
+from chairlift.limits import MAX_REQUEST_BYTES
 from chairlift.settings import GatewaySettings
 from gateway.http.chat import chat_completions
 from gateway.http.completions import completions
@@ -19,7 +20,7 @@ from gateway.http.errors import errors_as_json
 from gateway.http.metrics import metrics
 from gateway.http.models import list_models, one_model
 from gateway.http.tokenize import tokenize
-from gateway.limits import BACKLOG, MAX_REQUEST_BYTES
+from gateway.limits import BACKLOG
 from gateway.pipeline import Pipeline
 from gateway.ports import GRACE_SECONDS, cannot_listen
 

@@ -7,9 +7,7 @@ import pytest
 from grpc import StatusCode
 
 from chairlift import AsyncClient, ChairliftError, Client
-from chairlift.limits import MAX_REQUEST_BYTES
 from chairlift.v1 import inference_pb2 as api
-from gateway import limits
 from tests.support.server import ROOT, environment
 
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
@@ -29,7 +27,6 @@ def test_generations_on_one_stream_match_the_unary_call(server):
 
 
 async def test_cancel_timeout_and_errors_each_touch_one_generation(server):
-    assert MAX_REQUEST_BYTES == limits.MAX_REQUEST_BYTES
     async with AsyncClient(server.address) as client:
         cancelled = client.generate("a", n=2, **ENDLESS)
         cancelled.cancel()

@@ -3,8 +3,8 @@ import json
 
 import grpc
 
+from chairlift.limits import MAX_REQUEST_BYTES
 from chairlift.v1 import inference_pb2 as api
-from gateway.limits import MAX_REQUEST_BYTES
 from tests.support.server import require_tool
 
 

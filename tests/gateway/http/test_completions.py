@@ -5,9 +5,9 @@ import json
 import pytest
 
 from chairlift import wire
+from chairlift.limits import MAX_REQUEST_BYTES
 from chairlift.plan.v1.plan_pb2 import Logprobs
 from chairlift.v1 import inference_pb2 as api
-from gateway.limits import MAX_REQUEST_BYTES
 
 LENGTH = api.FINISH_REASON_LENGTH
 PATH = "/v1/completions"
