@@ -18,6 +18,7 @@ from gpu_worker.models.decoder import Decoder, MakeLinear
 from gpu_worker.models.rope import context_limit
 from gpu_worker.models.weights import Checkpoint, RandomWeights, Weights
 from gpu_worker.quantization.fp8 import fp8_linears
+from gpu_worker.quantization.projections import all_projections
 from gpu_worker.runner import Runner
 from gpu_worker.self_check import check_once
 from gpu_worker.trials import warm_up
@@ -80,6 +81,8 @@ def _load(settings: WorkerSettings, device: Device) -> Runner:
     # The reference operations read tensors on the host, which a graph cannot hold.
     runner = Runner(decoder, model, device, use_graphs=on_triton and device.has_graphs)
     warm_up(runner)
+    if any(part.stays_float8(kernels) for part in all_projections(config)):
+        quantize = fp8_linears(kernels)  # Its check covers the matmul that those weights use.
     if on_triton or quantize:
         check_once(runner, quantize)
     return runner
@@ -107,6 +110,8 @@ def _describe(
 def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
     if name != "auto":
         return DTYPES[name]
+    if config.quantization_config:
+        return torch.bfloat16  # The only type for which torch has fast int4 and float8 matmuls.
     stored = DTYPES.get(config.dtype, torch.float32)
     # A GPU's matrix units are many times faster on 16 bits.
     return torch.bfloat16 if device.type != "cpu" and stored == torch.float32 else stored

@@ -12,8 +12,10 @@ from chairlift.settings import WorkerSettings
 from gpu_worker.buckets import Buckets
 from gpu_worker.device import Device
 from gpu_worker.host import free_memory
+from gpu_worker.kernels.reference import Kernels
 from gpu_worker.models.config import ModelConfig
 from gpu_worker.models.decoder import Decoder
+from gpu_worker.quantization.projections import all_projections
 from gpu_worker.rows import table_shape
 from gpu_worker.runner import Runner
 from gpu_worker.trials import largest_plan
@@ -38,11 +40,15 @@ def check_weights_fit(
     settings: WorkerSettings, config: ModelConfig, dtype: torch.dtype, device: Device
 ) -> None:
     """Fails before the weights are downloaded or read."""
-    in_layers, others = config.count_parameters()
+    _, others = config.count_parameters()
     itemsize = dtype.itemsize
     if device.torch.type == "cpu" and config.dtype in ("bfloat16", "float16"):
         itemsize = 2  # They are widened only as they are read.
-    needed = in_layers * (1 if settings.quantization else itemsize) + others * itemsize
+    # Quantized weights that are widened are held in `dtype` itself.
+    widened = dtype.itemsize if config.quantization_config else itemsize
+    kernels, in_layers = Kernels(device.torch, dtype), 1 if settings.quantization else widened
+    needed = others * itemsize
+    needed += int(sum(part.count_bytes(kernels, in_layers) for part in all_projections(config)))
     if needed > (available := _available(settings, device)):
         raise _does_not_fit(f"the weights need {_gib(needed)}", available, device)
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from chairlift.errors import StartupError
+from gpu_worker.quantization.schemes import Format, parse_scheme
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -27,7 +28,7 @@ FIXED_OPTIONS = {
     "rope_interleaved": (False,),
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
-    "quantization_config": (),
+    "compression_config": (),
     "dual_chunk_attention_config": (),
     "llama_4_scaling": (),
     "per_layer_config": (),
@@ -56,7 +57,7 @@ class Rope(msgspec.Struct, kw_only=True):
     mscale_all_dim: float = 0
 
 
-class ModelConfig(msgspec.Struct, kw_only=True):
+class ModelConfig(msgspec.Struct, kw_only=True, dict=True):
     model_type: str
     vocab_size: Size
     hidden_size: Size
@@ -76,6 +77,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     layer_types: list[str] | None = None
     rope_parameters: Rope
     dtype: str
+    quantization_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
@@ -86,6 +88,23 @@ class ModelConfig(msgspec.Struct, kw_only=True):
             raise ValueError(f"head_dim must be positive and even, and is {self.head_dim}")
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have one entry for each of num_hidden_layers")
+        self._scheme = parse_scheme(self.quantization_config) if self.quantization_config else None
+
+    def format_of(self, module: str) -> Format | None:
+        """How a projection is stored, or None if it is not quantized."""
+        return self._scheme(module) if self._scheme else None
+
+    def projections(self) -> dict[str, tuple[int, dict[str, int]]]:
+        """A layer's matmuls: the inputs of each, and the outputs of the projections in it."""
+        hidden, wide = self.hidden_size, self.intermediate_size
+        q, kv = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        return {
+            "qkv": (hidden, qkv),
+            "attention_out": (q, {"self_attn.o_proj": hidden}),
+            "gate_up": (hidden, {"mlp.gate_proj": wide, "mlp.up_proj": wide}),
+            "down": (wide, {"mlp.down_proj": hidden}),
+        }
 
     def has_bias(self, projection: str) -> bool:
         if projection.startswith("mlp."):
@@ -96,8 +115,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
 
     def count_parameters(self) -> tuple[int, int]:
         """In the layers' matrices, and in the embedding and the head."""
-        attention = 2 * self.head_dim * (self.num_attention_heads + self.num_key_value_heads)
-        in_layer = self.hidden_size * (attention + 3 * self.intermediate_size)
+        in_layer = sum(width * sum(sizes.values()) for width, sizes in self.projections().values())
         num_tables = 1 if self.tie_word_embeddings else 2
         return self.num_hidden_layers * in_layer, num_tables * self.vocab_size * self.hidden_size
 

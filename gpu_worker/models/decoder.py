@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -13,6 +12,7 @@ from gpu_worker.kernels.reference import Kernels, Linear
 from gpu_worker.models.config import ModelConfig
 from gpu_worker.models.rope import cos_sin_table
 from gpu_worker.models.weights import Weights
+from gpu_worker.quantization.projections import Projections
 
 MakeLinear = Callable[[Tensor, Tensor | None], Linear]
 
@@ -33,21 +33,12 @@ class Layer:
             weight = weights.take(f"{prefix}.{name}.weight", size)
             return weight.to(kernels.device, kernels.activation_dtype, copy=True)
 
-        def linear(inputs: int, outputs: dict[str, int]) -> Linear:
-            """Projections that read the same input become one matmul."""
-            parts = [(f"{prefix}.{name}", size) for name, size in outputs.items()]
-            weight = torch.cat([weights.take(f"{p}.weight", size, inputs) for p, size in parts])
-            if not config.has_bias(next(iter(outputs))):
-                return make_linear(weight, None)
-            bias = torch.cat([weights.take(f"{p}.bias", size) for p, size in parts])
-            return make_linear(weight, bias)
+        def linear(role: str) -> Linear:
+            return Projections(config, index, role).load(weights, kernels, make_linear)
 
-        hidden, wide, head = config.hidden_size, config.intermediate_size, config.head_dim
-        q, kv = config.num_attention_heads * head, config.num_key_value_heads * head
+        hidden, head = config.hidden_size, config.head_dim
         self.attention_norm = norm("input_layernorm", hidden)
-        self.qkv = linear(
-            hidden, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        )
+        self.qkv = linear("qkv")
         self.rotary = Rotary(
             num_heads=config.num_attention_heads,
             cos_sin=cos_sin,
@@ -56,10 +47,10 @@ class Layer:
             eps=config.rms_norm_eps,
         )
         self.window = config.window(index)
-        self.attention_out = linear(q, {"self_attn.o_proj": hidden})
+        self.attention_out = linear("attention_out")
         self.mlp_norm = norm("post_attention_layernorm", hidden)
-        self.gate_up = linear(hidden, {"mlp.gate_proj": wide, "mlp.up_proj": wide})
-        self.down = linear(wide, {"mlp.down_proj": hidden})
+        self.gate_up = linear("gate_up")
+        self.down = linear("down")
 
 
 class Decoder:

@@ -12,10 +12,18 @@ from chairlift.model_files import ModelFiles
 
 INDEX = "model.safetensors.index.json"
 PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Small enough that random integers times this overflow no 16-bit type.
+RANDOM_SCALE = 2**-10
 
 
 class Weights(Protocol):
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Without a `dtype`, the tensor may have any of the plain types."""
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """None unless such a tensor is stored, and has not been taken."""
+
+    def discard(self, name: str) -> None: ...
 
     def unused(self) -> list[str]: ...
 
@@ -37,7 +45,7 @@ class Checkpoint:
                 raise StartupError(f"{path} is damaged or cut short: {error}") from error
             self._paths |= {name: path for name in tensors if shard_of.get(name, shard) == shard}
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self._paths:
             raise StartupError(f"the checkpoint has no tensor {name}")
         # Each opening is its own mapping, whose pages are given back when the tensor is dropped.
@@ -47,9 +55,20 @@ class Checkpoint:
             raise StartupError(
                 f"{name} has shape {list(tensor.shape)}, and config.json implies {list(shape)}"
             )
-        if tensor.dtype not in PLAIN_TYPES:
-            raise StartupError(f"{name} is {tensor.dtype}; quantized weights are not supported")
+        if tensor.dtype not in ((dtype,) if dtype else PLAIN_TYPES):
+            raise StartupError(
+                f"{name} is {tensor.dtype}, and config.json implies {dtype or 'no quantization'}"
+            )
         return tensor.to(self._device)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        if name not in self._paths:
+            return None
+        with _open(self._paths[name]) as file:
+            return tuple(file.get_slice(name).get_shape())
+
+    def discard(self, name: str) -> None:
+        self._paths.pop(name, None)
 
     def unused(self) -> list[str]:
         return list(self._paths)
@@ -62,11 +81,23 @@ class RandomWeights:
         self._device, self._dtype = device, dtype
         torch.manual_seed(0)
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        if dtype and not dtype.is_floating_point:
+            limits = torch.iinfo(dtype)
+            return torch.randint(limits.min, limits.max, shape, device=self._device, dtype=dtype)
         tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
+        if "scale" in name:
+            return tensor.fill_(RANDOM_SCALE)
         # This scale keeps activations near 1 from layer to layer.
         bound = (3 / shape[-1]) ** 0.5
-        return tensor.fill_(1) if "norm" in name else tensor.uniform_(-bound, bound)
+        tensor = tensor.fill_(1) if "norm" in name else tensor.uniform_(-bound, bound)
+        return tensor.to(dtype or self._dtype)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return None
+
+    def discard(self, name: str) -> None:
+        pass
 
     def unused(self) -> list[str]:
         return []

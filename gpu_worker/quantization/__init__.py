@@ -1,1 +1,1 @@
-"""Stand-ins for `Kernels.make_linear` that hold weights in fewer bits."""
+"""Linear layers that hold weights in fewer bits, and checkpoints that store them so."""

@@ -37,25 +37,30 @@ def fp8_linears(kernels: Kernels) -> MakeLinear:
                 f"model has one of {outputs} x {inputs}. Leave the flag out."
             )
         rows, scales = quantize_rows(weight.to(kernels.device).contiguous())
-        # On a GPU, the second matrix must be column-major, and the bias of the output's type.
-        columns, column_scales = rows.t(), scales.view(1, outputs)
-        bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
-
-        def linear(x: Tensor) -> Tensor:
-            tokens, token_scales = kernels.quantize(x)
-            if x.is_cpu:  # where torch 2.11 takes only one scale for a whole matrix
-                product = tokens.float() @ columns.float() * token_scales * column_scales
-                return (product if bias is None else product + bias).to(x.dtype)
-            return torch._scaled_mm(
-                tokens,
-                columns,
-                token_scales,
-                column_scales,
-                bias,
-                out_dtype=torch.bfloat16,
-                use_fast_accum=True,
-            )
-
-        return linear
+        return scaled_linear(kernels, rows, scales, bias)
 
     return make_linear
+
+
+def scaled_linear(kernels: Kernels, rows: Tensor, scales: Tensor, bias: Tensor | None) -> Linear:
+    """From a weight that is already float8, and the float32 scale of each of its rows."""
+    # On a GPU, the second matrix must be column-major, and the bias of the output's type.
+    columns, column_scales = rows.t(), scales.view(1, len(rows))
+    bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
+
+    def linear(x: Tensor) -> Tensor:
+        tokens, token_scales = kernels.quantize(x)
+        if x.is_cpu:  # where torch 2.11 takes only one scale for a whole matrix
+            product = tokens.float() @ columns.float() * token_scales * column_scales
+            return (product if bias is None else product + bias).to(x.dtype)
+        return torch._scaled_mm(
+            tokens,
+            columns,
+            token_scales,
+            column_scales,
+            bias,
+            out_dtype=torch.bfloat16,
+            use_fast_accum=True,
+        )
+
+    return linear

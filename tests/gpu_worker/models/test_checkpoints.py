@@ -106,7 +106,7 @@ def test_a_config_with_a_bom_and_crlf_loads(tmp_path, oracle):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type 'longrope'"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
