@@ -11,7 +11,7 @@ GPU_PYTHON ?= 3.12
 # The shell reads it as a variable, so that a folder's name stays one word.
 export MODEL
 
-.PHONY: kernel-report install run test lint protos check-protos gpu-check gpu-wheels
+.PHONY: cpu-table kernel-report install run test lint protos check-protos gpu-check gpu-wheels
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+cpu-table: install
+	@$(BIN)/python -m benchmarks.cpu_table --model "$$MODEL" $(ARGS)
 
 kernel-report: install
 	TRITON_INTERPRET=0 $(BIN)/python -m benchmarks.kernel_report $(ARGS)

@@ -1,0 +1,1 @@
+"""`make cpu-table`: Chairlift, other CPU engines and this machine's limits, in one table."""
