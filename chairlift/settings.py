@@ -54,7 +54,7 @@ class WorkerSettings(RoleSettings):
         default="auto",
     )
     quantization: str | None = setting(
-        one_of("fp8"), "compute the layers' matmuls in 8 bits", default=None
+        one_of("int8", "fp8"), "8-bit matmuls: int8 on a CPU, fp8 on a GPU", default=None
     )
     kv_cache_dtype: str = setting(
         one_of("auto", "fp8"), "the type of the KV cache; auto follows --dtype", default="auto"

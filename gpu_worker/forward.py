@@ -1,5 +1,6 @@
 """A step's work on the device, the decoder and then the draw: from graphs where a bucket fits."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -44,6 +45,12 @@ class Forward:
         self._table_cells = tables.top_k.new_zeros(math.prod(table_shape(model)) + 1)
         self._block_tables = self._table_cells[:-1].view(table_shape(model))
         self._caches = decoder.make_caches(model.num_blocks, model.block_size)
+        self._layers = decoder.kernels.prepare(
+            functools.partial(decoder.forward, self._caches),
+            decoder.config.hidden_size,
+            self._block_tables,
+            model.max_num_batched_tokens,
+        )
         # Graphs leave their results in these two, so that none holds on to memory of its own.
         self.hidden = decoder.norm.new_empty(
             model.max_num_batched_tokens, decoder.config.hidden_size
@@ -116,5 +123,5 @@ class Forward:
         )
         latest = self._tables.last_token_ids.index_select(0, (~inputs.token_ids).clamp_min(0))
         token_ids = torch.where(inputs.token_ids < 0, latest, inputs.token_ids)
-        hidden = self._decoder.forward(token_ids, step, self._caches, inputs.sampled_tokens)
+        hidden = self._layers(self._decoder.embed(token_ids), step, inputs.sampled_tokens)
         self.hidden[: len(hidden)] = hidden

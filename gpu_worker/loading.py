@@ -66,7 +66,7 @@ def _load(settings: WorkerSettings, device: Device) -> Runner:
         settings.kernels == "auto" and device.torch.type != "cpu"
     )
     kernels = _make_kernels(settings, on_triton, device.torch, dtype)
-    quantize: MakeLinear | None = fp8_linears(kernels) if settings.quantization else None
+    quantize: MakeLinear | None = fp8_linears(kernels) if settings.quantization == "fp8" else None
     memory.check_weights_fit(settings, config, dtype, device)
     log.info("loading", model=model.name, device=device.torch.type, dtype=str(dtype))
     weights: Weights = (
@@ -128,6 +128,9 @@ def _make_kernels(
     settings: WorkerSettings, on_triton: bool, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
     cache_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else None
+    int8 = settings.quantization == "int8"
+    if int8 and (on_triton or settings.kernels == "torch"):
+        raise StartupError("--quantization int8 is for the CPU's own kernels. On a GPU, use fp8")
     # Each compiler is slow to import, and only one is needed.
     if on_triton:
         if device.type == "cpu":
@@ -139,9 +142,9 @@ def _make_kernels(
         return TritonKernels(device, dtype, cache_dtype)
     if settings.kernels == "torch":
         return Kernels(device, dtype, cache_dtype)
-    if cache_dtype or settings.quantization:
+    if cache_dtype or settings.quantization == "fp8":
         flag = "--kv-cache-dtype" if cache_dtype else "--quantization"
         raise StartupError(f"{flag} fp8 needs a GPU of sm_89 or later")
     from gpu_worker.kernels.cpu.kernels import CpuKernels
 
-    return CpuKernels(device, dtype)
+    return CpuKernels(device, dtype, int8)

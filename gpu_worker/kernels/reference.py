@@ -12,6 +12,8 @@ from gpu_worker.kernels.reference_sampling import sample
 
 Linear = Callable[[Tensor], Tensor]
 MakeLinear = Callable[[Tensor, Tensor | None], Linear]
+# From the embedded tokens, the step and the indices of the tokens that need logits.
+Layers = Callable[[Tensor, Step, Tensor], Tensor]
 Attend = Callable[[Tensor, KVCache, Step, int], Tensor]
 
 FLOAT8 = torch.float8_e4m3fn
@@ -67,6 +69,17 @@ class Kernels:
         shape = (blocks, kv_heads, block_size, head_dim)
         keys = torch.empty(shape, device=self.device, dtype=self.cache_dtype)
         return KVCache(keys, torch.empty_like(keys))
+
+    def prepare(self, layers: Layers, hidden_size: int, block_tables: Tensor, rows: int) -> Layers:
+        """A faster way to run `layers`, on up to `rows` tokens, where these kernels have one.
+
+        `layers` must use nothing but these operations, and its weights and caches must be kept
+        alive. A result lasts until the next call.
+        """
+        return layers
+
+    def select(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x.index_select(0, indices)
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` [tokens, hidden] in place, and returns the sum's RMSNorm."""

@@ -91,12 +91,14 @@ class Decoder:
         shape = num_blocks, block_size, self.config.num_key_value_heads, self.config.head_dim
         return [self.kernels.make_cache(*shape) for _ in self.layers]
 
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embedding.index_select(0, token_ids).to(self.kernels.activation_dtype)
+
     def forward(
-        self, token_ids: Tensor, step: Step, caches: list[KVCache], sampled: Tensor
+        self, caches: list[KVCache], residual: Tensor, step: Step, sampled: Tensor
     ) -> Tensor:
-        """What `head` turns into logits, for the tokens whose indices are in `sampled`."""
+        """From embedded tokens to what `head` turns into logits, for the indices in `sampled`."""
         kernels, eps = self.kernels, self.config.rms_norm_eps
-        residual = self.embedding.index_select(0, token_ids).to(kernels.activation_dtype)
         x = None
         for layer, cache in zip(self.layers, caches, strict=True):
             x = kernels.add_norm(x, residual, layer.attention_norm, eps)
@@ -104,7 +106,7 @@ class Decoder:
             x = kernels.attend(queries, cache, step, layer.window)
             if layer is self.layers[-1]:
                 # The other tokens have left their keys and values, and nothing reads the rest.
-                x, residual = x.index_select(0, sampled), residual.index_select(0, sampled)
+                x, residual = kernels.select(x, sampled), kernels.select(residual, sampled)
             x = kernels.add_norm(layer.attention_out(x), residual, layer.mlp_norm, eps)
             x = layer.down(kernels.gate(layer.gate_up(x)))
         return kernels.add_norm(x, residual, self.norm, eps)

@@ -1,89 +1,150 @@
 """The operations on a CPU."""
 
+import dataclasses
+import functools
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from chairlift.errors import StartupError
 from gpu_worker.host import usable_cores
-from gpu_worker.kernels.cpu import attention, rowwise, sampling
-from gpu_worker.kernels.cpu.compiler import as_array, use_threads
-from gpu_worker.kernels.cpu.linear import OneDnnLinear, PanelLinear
+from gpu_worker.kernels.cpu import attention, dots, rowwise, sampling
+from gpu_worker.kernels.cpu.compiler import FEATURES
+from gpu_worker.kernels.cpu.linear import (
+    NO_FLOATS,
+    Bfloat16Linear,
+    Int8Linear,
+    OneDnnLinear,
+    PanelLinear,
+)
+from gpu_worker.kernels.cpu.program import Executor, Program
+from gpu_worker.kernels.cpu.threads import use_threads
 from gpu_worker.kernels.cpu.tile import TILE_COLUMNS
 from gpu_worker.kernels.inputs import KVCache, Rotary, SamplingTables, Step
-from gpu_worker.kernels.reference import Kernels, Linear
+from gpu_worker.kernels.reference import Kernels, Layers, Linear
 
-# Numba compiles once for each set of types, so "none" is an empty array.
-_NO_ROWS = np.empty((0, 0), np.float32)
-_NO_NORM = np.empty(0, np.float32)
+ARENA_BYTES = 32 << 20
+CACHE_LINE_BYTES = 64
+# What a program's counts are of.
+TOKENS, SEQUENCES, SAMPLED = range(3)
+_NO_ROWS = torch.empty(0, 0)
 
 
 class CpuKernels(Kernels):
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
         super().__init__(device, dtype)
         self.activation_dtype = torch.float32
-        self._num_threads = use_threads(min(torch.get_num_threads(), usable_cores()))
+        self.executor = Executor(use_threads(min(torch.get_num_threads(), usable_cores())))
+        self._arena = torch.empty(0, dtype=torch.uint8)
+        self._packed_linear: type[PanelLinear] = PanelLinear
+        if int8:
+            self._packed_linear = Int8Linear
+        elif dtype == torch.bfloat16 and dots.BFLOAT16_DOT.feature in FEATURES:
+            self._packed_linear = Bfloat16Linear
+        if self._packed_linear is not PanelLinear:
+            self._check_dot_products()
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """From numpy, which asks for huge pages. Memory is taken only as it is touched."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._arena):
+            arena = torch.from_numpy(np.empty(max(size, ARENA_BYTES) + CACHE_LINE_BYTES, np.uint8))
+            self._arena = arena[-arena.data_ptr() % CACHE_LINE_BYTES :]
+        taken, self._arena = self._arena[:size], self._arena[size + -size % CACHE_LINE_BYTES :]
+        return taken.view(dtype).view(shape)
 
     def make_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if self.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
-            return OneDnnLinear(weight.to(self.dtype), bias)
+        kind = self._packed_linear
+        if kind is Bfloat16Linear and "amx-bf16" in FEATURES:
+            return self.adopt_linear(OneDnnLinear(weight.to(self.dtype), bias), len(weight))
+        if kind is Int8Linear or (kind is Bfloat16Linear and weight.shape[1] % 2 == 0):
+            return kind(self, weight, bias)
         # Widening as they are read gives the same float32 values from half the bytes.
         stored = weight.dtype if self.dtype == torch.float32 else self.dtype
-        return PanelLinear(weight.to(stored), bias, self._num_threads)
+        return PanelLinear(self, weight.to(stored).contiguous(), bias)
+
+    def adopt_linear(self, linear: Linear, num_outputs: int) -> Linear:
+        return lambda x: self.executor.call_back(linear, x, num_outputs)
 
     def make_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         def pool(rows: int, columns: int) -> Tensor:
-            padded = columns + -columns % TILE_COLUMNS
-            return torch.empty(blocks, kv_heads, rows, padded, dtype=self.dtype)
+            num_panels = math.ceil(columns / TILE_COLUMNS)
+            return self.allocate((blocks, kv_heads, num_panels, rows, TILE_COLUMNS), self.dtype)
 
         return KVCache(keys=pool(head_dim, block_size), values=pool(block_size, head_dim))
 
+    def prepare(self, layers: Layers, hidden_size: int, block_tables: Tensor, rows: int) -> Layers:
+        # A step has one more query start than it has sequences.
+        program = Program(self.executor.num_threads, rows + 1, num_counts=3)
+        indices = functools.partial(program.new_input, shape=(), dtype=torch.int32)
+        columns = [indices(TOKENS), indices(TOKENS), *(indices(SEQUENCES) for _ in range(3))]
+        first, last = program.new_input(TOKENS, [hidden_size], torch.float32), indices(SAMPLED)
+        eager, self.executor = self.executor, program
+        try:
+            result = layers(first, Step(*columns, block_tables), last)  # type: ignore[call-arg]
+        finally:
+            self.executor = eager
+        program.end_stage()
+        inputs = [tensor.numpy() for tensor in (first, *columns, last)]
+        names = [field.name for field in dataclasses.fields(Step)][: len(columns)]
+
+        def replay(residual: Tensor, step: Step, sampled: Tensor) -> Tensor:
+            given = residual, *(getattr(step, name) for name in names), sampled
+            for buffer, tensor in zip(inputs, given, strict=True):
+                buffer[: tensor.shape[0]] = tensor.numpy()
+            program.replay([residual.shape[0], step.rows.shape[0], sampled.shape[0]])
+            return result[: sampled.shape[0]]
+
+        return replay
+
+    def select(self, x: Tensor, indices: Tensor) -> Tensor:
+        out = self.executor.new(indices, x.shape[1])
+        self.executor.run(rowwise.gather, indices, x, indices, out)
+        return out
+
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(residual)
-        addend = _NO_ROWS if x is None else x.numpy()
-        rowwise.add_norm(addend, residual.numpy(), weight.numpy(), eps, out.numpy())
+        out = self.executor.new(residual, residual.shape[1])
+        addend = _NO_ROWS if x is None else x
+        self.executor.run(rowwise.add_norm, out, addend, residual, weight, float(eps), out)
         return out
 
     def rotate_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, step: Step) -> Tensor:
-        queries = torch.empty(qkv.shape[0], rotary.num_heads, rotary.cos_sin.shape[1])
-        rowwise.rotate_and_store(
-            qkv.numpy(),
-            rotary.cos_sin.numpy(),
-            _NO_NORM if rotary.query_norm is None else rotary.query_norm.numpy(),
-            _NO_NORM if rotary.key_norm is None else rotary.key_norm.numpy(),
-            rotary.eps,
-            step.positions.numpy(),
-            step.slots.numpy(),
-            as_array(cache.keys),
-            as_array(cache.values),
-            queries.numpy(),
-        )
+        queries = self.executor.new(qkv, rotary.num_heads, rotary.cos_sin.shape[1])
+        norms = (NO_FLOATS if n is None else n for n in (rotary.query_norm, rotary.key_norm))
+        inputs = qkv, rotary.cos_sin, *norms, float(rotary.eps), step.positions, step.slots
+        self.executor.run(rowwise.rotate_and_store, qkv, *inputs, *cache, queries)
         return queries
 
     def attend(self, queries: Tensor, cache: KVCache, step: Step, window: int) -> Tensor:
-        out = torch.empty_like(queries)
-        attention.attend(
-            queries.numpy(),
-            as_array(cache.keys),
-            as_array(cache.values),
-            step.query_starts.numpy(),
-            step.context_lens.numpy(),
-            step.rows.numpy(),
-            step.block_tables.numpy(),
-            window,
-            out.numpy(),
-            self._num_threads,
-        )
+        out = self.executor.new(queries, *queries.shape[1:])
+        places = step.query_starts, step.context_lens, step.rows, step.block_tables
+        self.executor.run(attention.attend, step.rows, queries, *cache, *places, window, out)
         return out.flatten(1)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        out = torch.empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        rowwise.gate(gate_up.numpy(), out.numpy())
+        out = self.executor.new(gate_up, gate_up.shape[1] // 2)
+        self.executor.run(rowwise.gate, out, gate_up, out)
         return out
 
     def sample(
         self, logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables
     ) -> Tensor:
         token_ids = torch.empty_like(rows)
-        arrays = SamplingTables._make(table.numpy() for table in tables)
-        sampling.sample(logits.numpy(), rows.numpy(), positions.numpy(), arrays, token_ids.numpy())
+        self.executor.run(sampling.sample, rows, logits, rows, positions, tables, token_ids)
         return token_ids
+
+    def _check_dot_products(self) -> None:
+        """Processors differ in these instructions, and not every one has been tried."""
+        generator = torch.Generator().manual_seed(0)
+        x, weight = torch.randn(2, 70, 128, generator=generator)
+        expected = x @ weight.T
+        error = float(
+            (self._packed_linear(self, weight, None)(x) - expected).norm() / expected.norm()
+        )
+        if not error < 0.03:
+            raise StartupError(
+                f"this processor's dot-product instructions give an error of {error:.3g}: use "
+                "--dtype float32, with no --quantization"
+            )

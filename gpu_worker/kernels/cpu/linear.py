@@ -1,42 +1,110 @@
 """Linear layers whose weights are packed once, for the way that they will be read."""
 
-import numpy as np
+from typing import Protocol
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.compiler import Array, as_array, helper, kernel, prange
-from gpu_worker.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, multiply_tile
+from gpu_worker.kernels.cpu import dots, matmul, rowwise
+from gpu_worker.kernels.cpu.program import Executor
+from gpu_worker.kernels.cpu.quantize import ROTATION_WIDTH, quantize
+from gpu_worker.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS
 
-# How much of the input is multiplied by every panel before moving on: it must stay in cache.
-INPUT_BLOCK_BYTES = 256 << 10
+# Numba compiles once for each set of types, so "none" is an empty tensor.
+NO_FLOATS, NO_INTS = torch.empty(0), torch.empty(0, dtype=torch.int32)
+# Weights are widened to float32 this many at a time.
+CHUNK_VALUES = 1 << 20
+
+
+class Host(Protocol):
+    executor: Executor
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
 
 class PanelLinear:
-    """float32 arithmetic on weights of any stored type, in panels of TILE_COLUMNS outputs.
+    """float32 arithmetic on weights of any stored type.
 
     16-bit weights halve the bytes that a decode step reads, on any processor.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, num_threads: int) -> None:
+    def __init__(self, host: Host, weight: Tensor, bias: Tensor | None, group: int = 1) -> None:
+        self._host = host
         self._num_outputs = len(weight)
-        padded = F.pad(weight, (0, 0, 0, -len(weight) % TILE_COLUMNS))
-        # [panels, inputs, TILE_COLUMNS]
-        self._panels = as_array(padded.unflatten(0, (-1, TILE_COLUMNS)).mT.contiguous())
-        self._panel_ids = np.arange(len(self._panels), dtype=np.int32)
-        self._bias = None if bias is None else bias.float()
-        self._num_threads = num_threads
+        self._padding = 0, -len(weight) % TILE_COLUMNS
+        if self._padding[1] or weight.shape[1] % group:
+            weight = F.pad(weight, (0, -weight.shape[1] % group, *self._padding))
+        # [panels, inputs / group, TILE_COLUMNS * group]
+        ordered = weight.view(-1, TILE_COLUMNS, weight.shape[1] // group, group).transpose(1, 2)
+        self._panels = host.allocate(ordered.shape, weight.dtype).copy_(ordered).flatten(2)
+        self._bias = NO_FLOATS if bias is None else F.pad(bias.float(), self._padding)
+        self._scales, self._excess = NO_FLOATS, NO_INTS
+        self._tile_rows = TILE_ROWS
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = torch.empty(x.shape[0], len(self._panels) * TILE_COLUMNS)
-        _multiply(x.numpy(), self._panels, self._panel_ids, out.numpy(), self._num_threads)
-        if self._num_outputs % TILE_COLUMNS:
-            out = out[:, : self._num_outputs].contiguous()
-        return out if self._bias is None else out.add_(self._bias)
+        executor = self._host.executor
+        inputs, row_scales = self._prepare(x)
+        out = executor.new(x, len(self._panels) * TILE_COLUMNS)
+        rest = row_scales, self._scales, self._excess, self._bias, self._tile_rows, out
+        executor.run(matmul.multiply, x, inputs, self._panels, *rest)
+        if self._padding[1]:
+            padded, out = out, executor.new(x, self._num_outputs)
+            executor.run(rowwise.gather, x, padded, NO_INTS, out)
+        return out
+
+    def _prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, NO_FLOATS
+
+
+class Bfloat16Linear(PanelLinear):
+    """Rounds its input to bfloat16, for the dot-product instruction. The input's width is even."""
+
+    def __init__(self, host: Host, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(host, weight.to(torch.bfloat16), bias, dots.BFLOAT16_DOT.group)
+
+    def _prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rounded = self._host.executor.new(x, x.shape[1], dtype=torch.bfloat16)
+        self._host.executor.run(rowwise.gather, x, x, NO_INTS, rounded)
+        return rounded.view(torch.int32), NO_FLOATS
+
+
+class Int8Linear(PanelLinear):
+    """Weights with a scale for each output, and inputs with one for each token."""
+
+    def __init__(self, host: Host, weight: Tensor, bias: Tensor | None) -> None:
+        chunks = weight.split(max(1, CHUNK_VALUES // weight.shape[1]))
+        bound_pairs = dots.INTEGER_DOT.sums_pairs_in_16_bits
+        parts = [
+            _quantize(host.executor, chunk.float().contiguous(), torch.int8, 0, bound_pairs)
+            for chunk in chunks
+        ]
+        codes, scales = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
+        super().__init__(host, codes, bias, dots.INTEGER_DOT.group)
+        if bound_pairs:
+            self._tile_rows -= 1  # Widening the pairs takes a register of its own.
+        self._scales = F.pad(scales / ROTATION_WIDTH, self._padding)
+        self._excess = torch.zeros(len(self._scales), dtype=torch.int32)
+        if offset := dots.INTEGER_DOT.offset:
+            self._excess[: len(codes)] = offset * codes.sum(1, dtype=torch.int32)
+
+    def _prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        dot = dots.INTEGER_DOT
+        codes, scales = _quantize(self._host.executor, x, dot.codes, dot.offset)
+        return codes.view(torch.int32), scales
+
+
+def _quantize(
+    executor: Executor, x: Tensor, dtype: torch.dtype, offset: int, bound_pairs: bool = False
+) -> tuple[Tensor, Tensor]:
+    codes = executor.new(x, x.shape[1] + -x.shape[1] % ROTATION_WIDTH, dtype=dtype)
+    scales = executor.new(x)
+    executor.run(quantize, x, x, codes, scales, offset, int(bound_pairs))
+    return codes, scales
 
 
 class OneDnnLinear:
-    """Arithmetic in the weights' own type, for processors with bfloat16 instructions."""
+    """Arithmetic in the weights' own type, for the AMX matrix units that only oneDNN drives."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._dtype = weight.dtype
@@ -47,35 +115,3 @@ class OneDnnLinear:
         product = torch.ops.mkldnn._linear_pointwise.default
         out: Tensor = product(x.to(self._dtype), self._packed, self._bias, "none", [], "")
         return out.float()
-
-
-@kernel
-def _multiply(x: Array, panels: Array, panel_ids: Array, out: Array, num_threads: int) -> None:
-    for thread in prange(num_threads):
-        first = len(panels) * np.int64(thread) // num_threads
-        last = len(panels) * (np.int64(thread) + 1) // num_threads
-        _multiply_panels(x, panels, panel_ids[first:last], out)
-
-
-@helper
-def _multiply_panels(x: Array, panels: Array, panel_ids: Array, out: Array) -> None:
-    num_rows, depth = x.shape
-    # Tiles of nearly equal height: a short last one could not keep the multipliers busy.
-    num_tiles = -(-num_rows // TILE_ROWS)
-    num_blocks = -(-num_tiles // max(4, INPUT_BLOCK_BYTES // (TILE_ROWS * depth * 4)))
-    for block in range(num_blocks):
-        first_tile = num_tiles * block // num_blocks
-        tiles = num_tiles * (block + 1) // num_blocks - first_tile
-        for index, panel in enumerate(panel_ids):
-            following = panels[panel_ids[(index + 1) % len(panel_ids)]]
-            share = -(-depth // tiles)
-            for tile in range(tiles):
-                top = num_rows * (first_tile + tile) // num_tiles
-                bottom = num_rows * (first_tile + tile + 1) // num_tiles
-                multiply_tile(
-                    x[top:bottom],
-                    panels,
-                    panel_ids[index:],
-                    out[top:bottom, panel * TILE_COLUMNS :],
-                    following[tile * share : (tile + 1) * share],
-                )

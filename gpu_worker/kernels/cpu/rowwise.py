@@ -1,9 +1,13 @@
 """The operations between matmuls, each one pass over its tokens."""
 
+from typing import Any
+
 import numpy as np
 
-from gpu_worker.kernels.cpu.compiler import Array, helper, kernel, prange
+from gpu_worker.kernels.cpu.compiler import Array, helper
 from gpu_worker.kernels.cpu.scalars import exp, narrow
+from gpu_worker.kernels.cpu.threads import share
+from gpu_worker.kernels.cpu.tile import TILE_COLUMNS
 
 
 @helper
@@ -16,23 +20,32 @@ def _normalize(x: Array, weight: Array, eps: float, out: Array) -> None:
         out[index] = x[index] * scale * weight[index]
 
 
-@kernel
-def add_norm(x: Array, residual: Array, weight: Array, eps: float, out: Array) -> None:
+def add_norm(arguments: Any, count: int, task: int, num_tasks: int) -> None:
     """An `x` with no rows adds nothing."""
-    for token in prange(len(residual)):
+    x, residual, weight, eps, out = arguments[0]
+    for token in range(*share(count, task, num_tasks)):
         if len(x):
             for index in range(x.shape[1]):
                 residual[token, index] += x[token, index]
         _normalize(residual[token], weight, eps, out[token])
 
 
-@kernel
-def gate(gate_up: Array, out: Array) -> None:
+def gate(arguments: Any, count: int, task: int, num_tasks: int) -> None:
+    gate_up, out = arguments[0]
     width = out.shape[1]
-    for token in prange(len(out)):
+    for token in range(*share(count, task, num_tasks)):
         gates, ups = gate_up[token, :width], gate_up[token, width:]
         for index in range(width):
             out[token, index] = gates[index] * ups[index] / (np.float32(1) + exp(-gates[index]))
+
+
+def gather(arguments: Any, count: int, task: int, num_tasks: int) -> None:
+    """Copies the start of the rows of `x` at `indices`, or with no indices, of every row."""
+    x, indices, out = arguments[0]
+    for token in range(*share(count, task, num_tasks)):
+        row = x[indices[token] if len(indices) else token]
+        for index in range(out.shape[1]):
+            out[token, index] = narrow(row[index], out)
 
 
 @helper
@@ -48,22 +61,11 @@ def _rotate(x: Array, norm: Array, eps: float, cos_sin: Array, out: Array) -> No
         out_seconds[index] = second * cos + first * sin
 
 
-@kernel
-def rotate_and_store(
-    qkv: Array,
-    cos_sin: Array,
-    query_norm: Array,
-    key_norm: Array,
-    eps: float,
-    positions: Array,
-    slots: Array,
-    keys: Array,
-    values: Array,
-    queries: Array,
-) -> None:
+def rotate_and_store(arguments: Any, count: int, task: int, num_tasks: int) -> None:
+    qkv, cos_sin, query_norm, key_norm, eps, positions, slots, keys, values, queries = arguments[0]
     _, num_heads, head_dim = queries.shape
-    _, kv_heads, block_size, _ = values.shape
-    for token in prange(len(qkv)):
+    _, kv_heads, _, block_size, _ = values.shape
+    for token in range(*share(count, task, num_tasks)):
         heads = qkv[token].reshape(-1, head_dim)
         angles = cos_sin[positions[token]]
         for head in range(num_heads):
@@ -73,7 +75,11 @@ def rotate_and_store(
             for head in range(kv_heads):
                 key, value = heads[num_heads + head], heads[num_heads + kv_heads + head]
                 _rotate(key, key_norm, eps, angles, key)
+                column = keys[block, head, offset // TILE_COLUMNS, :, offset % TILE_COLUMNS]
                 for d in range(head_dim):
-                    keys[block, head, d, offset] = narrow(key[d], keys)
-                for d in range(head_dim):
-                    values[block, head, offset, d] = narrow(value[d], values)
+                    column[d] = narrow(key[d], keys)
+                for start in range(0, head_dim, TILE_COLUMNS):
+                    part = value[start : start + TILE_COLUMNS]
+                    row = values[block, head, start // TILE_COLUMNS, offset]
+                    for d in range(len(part)):
+                        row[d] = narrow(part[d], values)

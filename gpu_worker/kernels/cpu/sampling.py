@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from chairlift.wire import NO_TOKEN
-from gpu_worker.kernels.cpu.compiler import Array, helper, kernel, prange
+from gpu_worker.kernels.cpu.compiler import Array, helper
 from gpu_worker.kernels.cpu.scalars import exp, largest
 from gpu_worker.kernels.reference_sampling import LOW_32_BITS, MIX_FIRST, MIX_SECOND
 
 _BITS_OF_ONE = 0x3F800000
 
 
-@kernel
-def sample(logits: Array, rows: Array, positions: Array, tables: Any, token_ids: Array) -> None:
-    """`tables` is a SamplingTables of arrays."""
-    for index in prange(len(rows)):
+def sample(arguments: Any, count: int, task: int, num_tasks: int) -> None:
+    logits, rows, positions, tables, token_ids = arguments[0]
+    for index in range(task, count, num_tasks):
         token_ids[index] = NO_TOKEN
         if rows[index] >= 0:
             token_ids[index] = _sample_row(logits[index], rows[index], positions[index], tables)

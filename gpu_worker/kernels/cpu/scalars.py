@@ -46,14 +46,16 @@ def exp(_typing: Any, _x: Any) -> Any:
 _UNARY = ir.FunctionType(_FLOAT, [_FLOAT])
 
 
-@intrinsic
-def _maximum(_typing: Any, _a: Any, _b: Any) -> Any:
+def _larger(name: str, *flags: str) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         binary = ir.FunctionType(_FLOAT, [_FLOAT, _FLOAT])
-        maximum = builder.module.declare_intrinsic("llvm.maximum", [_FLOAT], binary)
-        return builder.call(maximum, arguments)
+        maximum = builder.module.declare_intrinsic(name, [_FLOAT], binary)
+        return builder.call(maximum, arguments, fastmath=flags)
 
-    return types.float32(types.float32, types.float32), generate
+    return intrinsic(lambda _typing, a, b: (types.float32(a, b), generate))
+
+
+_maximum, _quick_maximum = _larger("llvm.maximum"), _larger("llvm.maxnum", "nnan", "nsz")
 
 
 @helper
@@ -62,6 +64,15 @@ def largest(values: Array) -> np.float32:
     best = np.float32(-np.inf)
     for index in range(len(values)):
         best = _maximum(best, values[index])
+    return best
+
+
+@helper
+def largest_number(values: Array) -> np.float32:
+    """As `largest`, several times faster, and with any answer if there is a NaN."""
+    best = np.float32(-np.inf)
+    for index in range(len(values)):
+        best = _quick_maximum(best, values[index])
     return best
 
 

@@ -11,11 +11,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpu_worker.kernels.cpu.compiler import HAS_AVX512
+from gpu_worker.kernels.cpu import dots
+from gpu_worker.kernels.cpu.compiler import FEATURES
 
 # A tile of outputs stays in 12 registers, which leaves AVX2's other four for the operands.
 TILE_ROWS = 6
-TILE_COLUMNS = 32 if HAS_AVX512 else 16
+TILE_COLUMNS = 32 if "avx512f" in FEATURES else 16
 
 _HALF = TILE_COLUMNS // 2
 _FLOAT, _INT, _BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
@@ -27,7 +28,10 @@ def multiply_tile(_typing: Any, a: Any, b: Any, pages: Any, out: Any, upcoming: 
     """out[:, :TILE_COLUMNS] = a @ concatenate(b[pages])[:depth, :TILE_COLUMNS]
 
     `a` is float32 [at most TILE_ROWS, depth] and `b` is [pages, rows a page, columns] in any
-    stored type. Last axes are contiguous. The contiguous array `upcoming` is prefetched a little
+    stored type. Where `a` is int32, each of its words and each column of `b` holds a group of
+    values for a dot-product instruction, and int8 weights leave int32 sums in `out`.
+
+    Last axes are contiguous. The contiguous array `upcoming` is prefetched a little
     at each step, so that the next call's memory traffic overlaps this call's arithmetic.
     """
 
@@ -41,15 +45,29 @@ def multiply_tile(_typing: Any, a: Any, b: Any, pages: Any, out: Any, upcoming: 
         for num_rows in range(1, TILE_ROWS + 1):
             switch.add_case(num_rows, case := builder.append_basic_block())
             builder.position_at_end(case)
-            _generate_tile(builder, num_rows, b.dtype, *arrays)
+            _generate_tile(builder, num_rows, b.dtype, _dot_for(a.dtype, b.dtype), *arrays)
             builder.branch(done)
         builder.position_at_end(done)
 
     return types.void(a, b, pages, out, upcoming), generate
 
 
+def _dot_for(activations: Any, weights: Any) -> dots.Dot | None:
+    if activations == types.float32:
+        return None
+    return dots.INTEGER_DOT if weights == types.int8 else dots.BFLOAT16_DOT
+
+
 def _generate_tile(
-    builder: Any, num_rows: int, stored: Any, a: Any, b: Any, pages: Any, out: Any, upcoming: Any
+    builder: Any,
+    num_rows: int,
+    stored: Any,
+    dot: dots.Dot | None,
+    a: Any,
+    b: Any,
+    pages: Any,
+    out: Any,
+    upcoming: Any,
 ) -> None:
     def advance(pointer: Any, index: Any, stride: Any) -> Any:
         index = cgutils.intp_t(index) if isinstance(index, int) else index
@@ -59,17 +77,24 @@ def _generate_tile(
         kind = ir.FunctionType(result, parameters)
         return cgutils.get_or_insert_function(builder.module, kind, name)
 
-    multiply_add = declare(f"llvm.fmuladd.v{_HALF}f32", _FLOATS, _FLOATS, _FLOATS, _FLOATS)
+    def multiply_add(total: Any, spread: Any, half: Any) -> Any:
+        if dot:
+            return dot.generate(builder, total, spread, half)
+        fused = declare(f"llvm.fmuladd.v{_HALF}f32", _FLOATS, _FLOATS, _FLOATS, _FLOATS)
+        return builder.call(fused, [spread, half, total])
+
+    inputs = _INTS if dot else _FLOATS
+    zeros = _INTS(None) if stored == types.int8 else _FLOATS(None)
     prefetch = declare("llvm.prefetch.p0", ir.VoidType(), _BYTES, _INT, _INT, _INT)
     depth, page_len = builder.extract_value(a.shape, 1), builder.extract_value(b.shape, 1)
     page_stride, b_stride, _ = cgutils.unpack_tuple(builder, b.strides)
     a_stride, out_stride = (builder.extract_value(array.strides, 0) for array in (a, out))
     prefetch_stride = builder.udiv(builder.mul(upcoming.nitems, upcoming.itemsize), depth)
     a_rows = [
-        builder.bitcast(advance(a.data, row, a_stride), _FLOAT.as_pointer())
+        builder.bitcast(advance(a.data, row, a_stride), inputs.element.as_pointer())
         for row in range(num_rows)
     ]
-    sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(2)] for _ in a_rows]
+    sums = [[cgutils.alloca_once_value(builder, zeros) for _ in range(2)] for _ in a_rows]
 
     with cgutils.for_range_slice(builder, depth.type(0), depth, page_len) as (start, page_index):
         page_id = builder.sext(builder.load(builder.gep(pages.data, [page_index])), depth.type)
@@ -78,20 +103,21 @@ def _generate_tile(
         count = builder.select(builder.icmp_signed("<", left, page_len), left, page_len)
         with cgutils.for_range(builder, count) as loop:
             k = builder.add(start, loop.index)
-            halves = _load_halves(builder, advance(page, loop.index, b_stride), stored)
+            halves = _load_halves(builder, advance(page, loop.index, b_stride), stored, dot)
             # A read, into the second-level cache, of data.
             hints = [_INT(0), _INT(2), _INT(1)]
             builder.call(prefetch, [advance(upcoming.data, k, prefetch_stride), *hints])
             for a_row, row_sums in zip(a_rows, sums, strict=True):
                 value = builder.load(builder.gep(a_row, [k]))
-                spread = builder.insert_element(_FLOATS(None), value, _INT(0))
+                spread = builder.insert_element(inputs(None), value, _INT(0))
                 spread = builder.shuffle_vector(spread, spread, _INTS(None))
                 for half, total in zip(halves, row_sums, strict=True):
-                    product = builder.call(multiply_add, [spread, half, builder.load(total)])
-                    builder.store(product, total)
+                    builder.store(multiply_add(builder.load(total), spread, half), total)
+            last_in_loop = builder.block
+        _forbid_unrolling(builder.module, last_in_loop.terminator)
 
     order = list(range(TILE_COLUMNS))
-    if stored == types.uint16:
+    if stored == types.uint16 and not dot:
         order = [column // 2 + column % 2 * _HALF for column in order]
     for row, row_sums in enumerate(sums):
         mask = ir.Constant(ir.VectorType(_INT, TILE_COLUMNS), order)
@@ -100,8 +126,24 @@ def _generate_tile(
         builder.store(result, target, align=4)
 
 
-def _load_halves(builder: Any, address: Any, stored: Any) -> list[Any]:
-    """TILE_COLUMNS stored values, as two float32 vectors."""
+def _forbid_unrolling(module: Any, branch: Any) -> None:
+    """An unrolled tile needs more registers than there are."""
+    rule = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    # LLVM wants a loop's description to begin with itself.
+    loop = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, rule
+    branch.set_metadata("llvm.loop", loop)
+
+
+def _load_halves(builder: Any, address: Any, stored: Any, dot: dots.Dot | None) -> list[Any]:
+    """TILE_COLUMNS stored values as two float32 vectors, or groups of them as two of words."""
+
+    def load_two(vector: Any) -> list[Any]:
+        first = builder.bitcast(address, vector.as_pointer())
+        return [builder.load(builder.gep(first, [_INT(index)]), align=2) for index in range(2)]
+
+    if dot:
+        return load_two(_INTS)
     if stored == types.uint16:
         # A bfloat16 is the top of a float32, so one load gives the even and the odd columns.
         pairs = builder.load(builder.bitcast(address, _INTS.as_pointer()), align=2)
@@ -109,6 +151,4 @@ def _load_halves(builder: Any, address: Any, stored: Any) -> list[Any]:
         odd = builder.and_(pairs, _INTS([-0x10000] * _HALF))
         return [builder.bitcast(bits, _FLOATS) for bits in (even, odd)]
     vector = ir.VectorType(ir.HalfType(), _HALF) if stored == types.int16 else _FLOATS
-    first = builder.bitcast(address, vector.as_pointer())
-    halves = [builder.load(builder.gep(first, [_INT(index)]), align=2) for index in range(2)]
-    return [builder.fpext(half, _FLOATS) for half in halves]
+    return [builder.fpext(half, _FLOATS) for half in load_two(vector)]

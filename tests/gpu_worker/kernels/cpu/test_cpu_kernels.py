@@ -20,11 +20,11 @@ quick = settings(max_examples=60, derandomize=True, deadline=None, database=None
 
 
 @quick
-@given(st.integers(0, 130), st.integers(1, 3000), st.integers(1, 100), dtypes, st.integers(1, 3))
-def test_linear(num_rows, depth, width, dtype, num_threads):
+@given(st.integers(0, 130), st.integers(1, 3000), st.integers(1, 100), dtypes)
+def test_linear(num_rows, depth, width, dtype):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(num_rows, depth), torch.randn(width, depth), torch.randn(width)
-    linear = PanelLinear(weight.to(dtype), bias, num_threads)
+    linear = PanelLinear(FAST, weight.to(dtype), bias)
     expected = F.linear(x.double(), weight.to(dtype).double(), bias.double())
     torch.testing.assert_close(linear(x).double(), expected, rtol=1e-4, atol=1e-3)
     assert linear(x[:1]).equal(linear(x)[:1]), "a row depends on its batch-mates"

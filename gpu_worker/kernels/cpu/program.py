@@ -1,0 +1,110 @@
+"""Runs kernels at once, or records them so that a whole forward pass replays as one call.
+
+A small model's step is hundreds of operations, each shorter than the Python around it would be. So
+the decoder runs once on buffers of the largest size, with kernels recorded and not run. Each later
+step sets how many rows are live, and replays them.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.kernels.cpu.calls import Call, Kernel, bind
+from gpu_worker.kernels.cpu.compiler import Array
+from gpu_worker.kernels.cpu.threads import run_calls
+
+# From this many rows, a call is long enough to gain from finer tasks when a thread is held up.
+MANY_ROWS = 16
+
+
+class Executor:
+    """Runs each kernel as it is given."""
+
+    def __init__(self, num_threads: int) -> None:
+        self.num_threads = num_threads
+
+    def new(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """An uninitialized tensor with as many live rows as `like`."""
+        return torch.empty(like.shape[0], *shape, dtype=dtype)
+
+    def run(self, kernel: Kernel, rows: Tensor, *arguments: Any) -> None:
+        """The kernel's `count` is the number of live rows in `rows`."""
+        call = bind(kernel, arguments)
+        self._run(_table([(call, 0)]), np.array([rows.shape[0]]))
+
+    def call_back(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """Runs torch code that turns the live rows of `x` into rows of `width`."""
+        return function(x).contiguous()
+
+    def _run(self, table: Array, counts: Array) -> None:
+        tasks_a_thread = 1 if counts[0] < MANY_ROWS else 2
+        run_calls(table, counts, tasks_a_thread * self.num_threads, self.num_threads)
+
+
+class Program(Executor):
+    """Records kernels. Tensors that it did not make, such as weights, must outlive it."""
+
+    def __init__(self, num_threads: int, max_rows: int, num_counts: int) -> None:
+        super().__init__(num_threads)
+        self._max_rows = max_rows
+        self._counts = np.zeros(num_counts, np.int64)
+        self._calls: list[tuple[Call, int]] = []  # Each with the index of its count.
+        self._num_tabled = 0
+        self._stages: list[Callable[[], object]] = []
+        # By address: each buffer, and the index of the count of the tensor that is now in it.
+        self._buffers: dict[int, tuple[Array, int]] = {}
+        self._free: defaultdict[int, list[Array]] = defaultdict(list)  # By size.
+
+    def new_input(self, count_index: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = self._max_rows * math.prod(shape) * dtype.itemsize
+        free = self._free[size]
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8).numpy()
+        self._buffers[buffer.ctypes.data] = buffer, count_index
+        # When Python drops the tensor, no later kernel can read it. Reuse keeps buffers in cache.
+        weakref.finalize(lease := buffer[:], free.append, buffer)
+        return torch.from_numpy(lease).view(dtype).view(self._max_rows, *shape)
+
+    def new(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.new_input(self._buffers[like.data_ptr()][1], shape, dtype)
+
+    def run(self, kernel: Kernel, rows: Tensor, *arguments: Any) -> None:
+        self._calls.append((bind(kernel, arguments), self._buffers[rows.data_ptr()][1]))
+
+    def call_back(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        self.end_stage()
+        out = self.new(x, width)
+        count_index = self._buffers[x.data_ptr()][1]
+        source, target = self._alias(x), self._alias(out)
+
+        def stage() -> None:
+            count = self._counts[count_index]
+            target[:count] = function(source[:count])
+
+        self._stages.append(stage)
+        return out
+
+    def end_stage(self) -> None:
+        if calls := self._calls[self._num_tabled :]:
+            table = _table(calls)
+            self._stages.append(lambda: self._run(table, self._counts))
+            self._num_tabled = len(self._calls)
+
+    def replay(self, counts: Sequence[int]) -> None:
+        self._counts[:] = counts
+        for stage in self._stages:
+            stage()
+
+    def _alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, without keeping it from being reused."""
+        buffer, _ = self._buffers[tensor.data_ptr()]
+        return torch.from_numpy(buffer).view(tensor.dtype).view(tensor.shape)
+
+
+def _table(calls: Sequence[tuple[Call, int]]) -> Array:
+    return np.array([(call.address, call.words.ctypes.data, index) for call, index in calls])

@@ -1,0 +1,120 @@
+"""Runs a list of compiled calls on every thread, with no Python and no sleeping between them.
+
+Each call is cut into tasks. Threads take tasks in order from one counter, and start one only when
+every task of the calls before it is done. So a thread that loses its core delays at most one task,
+and the others carry on with the rest.
+"""
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from gpu_worker.kernels.cpu.compiler import FEATURES, Array, compile_cached, helper
+
+# Places in the array of counters, a cache line apart.
+_TAKEN, _DONE = 0, 16
+# About 50 microseconds, after which the thread that is waited for has probably lost its core.
+_SPINS_BEFORE_YIELDING = 2000
+_WORD = ir.IntType(64)
+
+
+def use_threads(count: int) -> int:
+    count = min(count, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(count)
+    torch.set_num_threads(count)
+    return count
+
+
+def run_calls(calls: Array, counts: Array, num_tasks: int, num_threads: int) -> None:
+    """Each row of `calls` is a function's address, its arguments', and an index into `counts`."""
+    _compiled_run()(calls, counts, num_tasks, num_threads)
+
+
+@functools.cache
+def _compiled_run() -> Any:
+    only_prange = dict.fromkeys(
+        ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"),
+        False,
+    )
+    signature = "void(int64[:, ::1], int64[::1], int64, int64)"
+    return compile_cached(numba.njit, _run, signature, parallel=only_prange, nogil=True)
+
+
+def _run(calls: Array, counts: Array, num_tasks: int, num_threads: int) -> None:
+    counters = np.zeros(2 * _DONE, np.int64)
+    for _ in numba.prange(num_threads):
+        _take_tasks(calls, counts, num_tasks, counters)
+
+
+@helper
+def _take_tasks(calls: Array, counts: Array, num_tasks: int, counters: Array) -> None:
+    while True:
+        call, task = divmod(_increment(counters, _TAKEN), num_tasks)
+        if call >= len(calls):
+            return
+        spins = 0
+        while _read(counters, _DONE) < call * num_tasks:
+            spins += 1
+            _relax(spins > _SPINS_BEFORE_YIELDING)
+        _call(calls[call, 0], calls[call, 1], counts[calls[call, 2]], task, num_tasks)
+        _increment(counters, _DONE)
+
+
+def _counter(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.gep(array.data, [arguments[1]])
+
+
+@intrinsic
+def _increment(_typing: Any, counters: Any, _place: Any) -> Any:
+    def generate(*parts: Any) -> Any:
+        return parts[1].atomic_rmw("add", _counter(*parts), _WORD(1), "acq_rel")
+
+    return types.int64(counters, types.int64), generate
+
+
+@intrinsic
+def _read(_typing: Any, counters: Any, _place: Any) -> Any:
+    def generate(*parts: Any) -> Any:
+        return parts[1].load_atomic(_counter(*parts), "acquire", 8)
+
+    return types.int64(counters, types.int64), generate
+
+
+@intrinsic
+def _relax(_typing: Any, _give_up_core: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        def call(name: str, result: Any) -> None:
+            kind = ir.FunctionType(result, [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+
+        with builder.if_then(arguments[0], likely=False):
+            call("sched_yield", ir.IntType(32))
+        if "sse2" in FEATURES:
+            call("llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(types.boolean), generate
+
+
+@intrinsic
+def _call(_typing: Any, _function: Any, _arguments: Any, _count: Any, _task: Any, _of: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        function, pointer, *numbers = arguments
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD, _WORD, _WORD])
+        pointer = builder.inttoptr(pointer, cgutils.voidptr_t)
+        builder.call(builder.inttoptr(function, kind.as_pointer()), [pointer, *numbers])
+
+    return types.void(*[types.int64] * 5), generate
+
+
+@helper
+def share(count: int, task: int, num_tasks: int) -> tuple[int, int]:
+    """The start and the end of one task's part of `count` things."""
+    return count * task // num_tasks, count * (task + 1) // num_tasks

@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch.nn.functional as F
+
+from gpu_worker.kernels.cpu.kernels import CpuKernels
+from tests.support.engine import Engine
+from tests.support.models import save_tiny_model
+from tests.support.oracle import assert_greedy, random_prompts
+
+GATE = """
+import torch
+from gpu_worker.kernels.cpu.kernels import CpuKernels
+print(round(CpuKernels(torch.device("cpu"), torch.float32).gate(torch.tensor([[50.0, 2]])).item()))
+"""
+
+
+def test_layers_written_in_torch_are_called_back_between_kernels(tmp_path, monkeypatch):
+    def in_torch(self, weight, bias):
+        return self.adopt_linear(lambda x: F.linear(x, weight, bias), len(weight))
+
+    monkeypatch.setattr(CpuKernels, "make_linear", in_torch)
+    oracle, prompts = save_tiny_model(tmp_path), random_prompts([30, 2])
+    outputs = Engine(tmp_path, max_num_batched_tokens=9).generate(prompts, 8)
+    assert_greedy(oracle, prompts, outputs, 8)
+
+
+@pytest.mark.parametrize("num_threads", [1, 7])
+def test_any_number_of_tasks_gives_the_same_bits(tmp_path, num_threads):
+    save_tiny_model(tmp_path)
+    engine, prompts = Engine(tmp_path), random_prompts([40, 5])
+    usual = [engine.submit(prompt, 6, logprobs=1) for prompt in prompts]
+    engine.run()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gpu_worker.kernels.cpu.kernels.use_threads", lambda _: num_threads)
+        engine = Engine(tmp_path)
+    other = [engine.submit(prompt, 6, logprobs=1) for prompt in prompts]
+    engine.run()
+    assert [each.logprobs for each in other] == [each.logprobs for each in usual]
+
+
+def test_a_damaged_cache_is_no_fault(tmp_path):
+    def run():
+        variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-c", GATE], env=variables, text=True)
+
+    assert run() == "100\n"
+    files = list(tmp_path.rglob("*.nb[ic]"))
+    assert len(files) == 4
+    for path in files:
+        path.write_bytes(path.read_bytes()[:50])
+    assert run() == "100\n"
