@@ -17,7 +17,7 @@ Array = npt.NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba notices a change in a kernel's own file, and not in the files that it calls.
-_sources = [
+_sources: list[str | Path] = [
     *sorted(Path(__file__).parent.glob("*.py")),
     inputs.__file__,
     reference_sampling.__file__,

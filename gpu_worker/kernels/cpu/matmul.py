@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_worker.kernels.cpu.compiler import Array, helper
 from gpu_worker.kernels.cpu.threads import share
-from gpu_worker.kernels.cpu.tile import TILE_COLUMNS, multiply_tile
+from gpu_worker.kernels.cpu.tile import TILE_COLUMNS, multiply_tile, multiply_wide_tile
 
 # How much of the input is multiplied by every panel before moving on: it must stay in cache.
 INPUT_BLOCK_BYTES = 256 << 10
@@ -18,6 +18,12 @@ def multiply(arguments: Any, count: int, task: int, num_tasks: int) -> None:
     first, last = share(len(panels), task, num_tasks)
     panel_ids = np.arange(first, last)
     columns = slice(first * TILE_COLUMNS, last * TILE_COLUMNS)
+    num_wide = len(panel_ids) // 2 * 2 if count == 1 else 0
+    for index in range(0, num_wide, 2):
+        # With no arithmetic to overlap, the processor's own prefetching does best.
+        target = out[:, (first + index) * TILE_COLUMNS :]
+        multiply_wide_tile(x[:1], panels, panel_ids[index:], target, panels[:0])
+    panel_ids = panel_ids[num_wide:]
     # Tiles of nearly equal height: a short last one could not keep the multipliers busy.
     num_tiles = -(-count // tile_rows)
     num_blocks = -(-num_tiles // max(4, INPUT_BLOCK_BYTES // (tile_rows * x.shape[1] * 4)))

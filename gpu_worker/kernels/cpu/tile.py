@@ -4,6 +4,7 @@ LLVM lowers the same vectors to AVX2, AVX-512 or NEON. Each output is one chain 
 in a fixed order, so a row's result does not depend on its batch-mates.
 """
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -34,22 +35,36 @@ def multiply_tile(_typing: Any, a: Any, b: Any, pages: Any, out: Any, upcoming: 
     Last axes are contiguous. The contiguous array `upcoming` is prefetched a little
     at each step, so that the next call's memory traffic overlaps this call's arithmetic.
     """
+    return types.void(a, b, pages, out, upcoming), functools.partial(_generate, TILE_ROWS, 1)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        arrays = [
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args, arguments, strict=True)
-        ]
-        done = builder.append_basic_block("done")
-        switch = builder.switch(builder.extract_value(arrays[0].shape, 0), done)
-        for num_rows in range(1, TILE_ROWS + 1):
-            switch.add_case(num_rows, case := builder.append_basic_block())
-            builder.position_at_end(case)
-            _generate_tile(builder, num_rows, b.dtype, _dot_for(a.dtype, b.dtype), *arrays)
-            builder.branch(done)
-        builder.position_at_end(done)
 
-    return types.void(a, b, pages, out, upcoming), generate
+@intrinsic
+def multiply_wide_tile(_typing: Any, a: Any, b: Any, pages: Any, out: Any, upcoming: Any) -> Any:
+    """The same for one row, times a page and the page after it, side by side.
+
+    One row has too few sums to hide a multiply-add's latency, and would not keep up with memory.
+    """
+    return types.void(a, b, pages, out, upcoming), functools.partial(_generate, 1, 2)
+
+
+def _generate(
+    max_rows: int, pages_across: int, context: Any, builder: Any, signature: Any, arguments: Any
+) -> None:
+    arrays = [
+        context.make_array(kind)(context, builder, value)
+        for kind, value in zip(signature.args, arguments, strict=True)
+    ]
+    activations, stored = (kind.dtype for kind in signature.args[:2])
+    done = builder.append_basic_block("done")
+    switch = builder.switch(builder.extract_value(arrays[0].shape, 0), done)
+    for num_rows in range(1, max_rows + 1):
+        switch.add_case(num_rows, case := builder.append_basic_block())
+        builder.position_at_end(case)
+        _generate_tile(
+            builder, num_rows, pages_across, stored, _dot_for(activations, stored), *arrays
+        )
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def _dot_for(activations: Any, weights: Any) -> dots.Dot | None:
@@ -61,6 +76,7 @@ def _dot_for(activations: Any, weights: Any) -> dots.Dot | None:
 def _generate_tile(
     builder: Any,
     num_rows: int,
+    pages_across: int,
     stored: Any,
     dot: dots.Dot | None,
     a: Any,
@@ -94,7 +110,9 @@ def _generate_tile(
         builder.bitcast(advance(a.data, row, a_stride), inputs.element.as_pointer())
         for row in range(num_rows)
     ]
-    sums = [[cgutils.alloca_once_value(builder, zeros) for _ in range(2)] for _ in a_rows]
+    sums = [
+        [cgutils.alloca_once_value(builder, zeros) for _ in range(2 * pages_across)] for _ in a_rows
+    ]
 
     with cgutils.for_range_slice(builder, depth.type(0), depth, page_len) as (start, page_index):
         page_id = builder.sext(builder.load(builder.gep(pages.data, [page_index])), depth.type)
@@ -103,7 +121,12 @@ def _generate_tile(
         count = builder.select(builder.icmp_signed("<", left, page_len), left, page_len)
         with cgutils.for_range(builder, count) as loop:
             k = builder.add(start, loop.index)
-            halves = _load_halves(builder, advance(page, loop.index, b_stride), stored, dot)
+            line = advance(page, loop.index, b_stride)
+            halves = [
+                half
+                for across in range(pages_across)
+                for half in _load_halves(builder, advance(line, across, page_stride), stored, dot)
+            ]
             # A read, into the second-level cache, of data.
             hints = [_INT(0), _INT(2), _INT(1)]
             builder.call(prefetch, [advance(upcoming.data, k, prefetch_stride), *hints])
@@ -119,11 +142,13 @@ def _generate_tile(
     order = list(range(TILE_COLUMNS))
     if stored == types.uint16 and not dot:
         order = [column // 2 + column % 2 * _HALF for column in order]
+    mask = ir.Constant(ir.VectorType(_INT, TILE_COLUMNS), order)
     for row, row_sums in enumerate(sums):
-        mask = ir.Constant(ir.VectorType(_INT, TILE_COLUMNS), order)
-        result = builder.shuffle_vector(*map(builder.load, row_sums), mask)
-        target = builder.bitcast(advance(out.data, row, out_stride), result.type.as_pointer())
-        builder.store(result, target, align=4)
+        for across in range(pages_across):
+            pair = row_sums[2 * across : 2 * across + 2]
+            result = builder.shuffle_vector(*map(builder.load, pair), mask)
+            first = builder.bitcast(advance(out.data, row, out_stride), result.type.as_pointer())
+            builder.store(result, builder.gep(first, [_INT(across)]), align=4)
 
 
 def _forbid_unrolling(module: Any, branch: Any) -> None:
