@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -27,10 +28,12 @@ def run_role(role: str, settings_type: type[Settings], main: Callable[[Settings]
     configure_logs(role, settings.log_level)
     if os.environ.get(SUPERVISED_VARIABLE):
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    # Until a role sets handlers of its own, it has nothing to put away. An exception would not do:
+    # one raised inside a library's C++ aborts the process.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
     try:
         main(settings)
-    except KeyboardInterrupt:
-        pass
     except StartupError as error:
         structlog.get_logger().error("cannot start", cause=str(error))
         sys.exit(1)

@@ -1,6 +1,5 @@
 import gc
 import os
-import signal
 
 from chairlift.role import run_role
 from chairlift.settings import GatewaySettings
@@ -17,7 +16,6 @@ def main(settings: GatewaySettings) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The gateway has threads of its own for tokenizing, and must leave the other cores alone.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run_role("gateway", GatewaySettings, main)

@@ -1,6 +1,5 @@
 import contextlib
 import gc
-import signal
 
 import structlog
 
@@ -10,8 +9,6 @@ from gpu_worker.link import Link
 
 
 def work(settings: WorkerSettings) -> None:
-    # As a container's first process, the worker would otherwise ignore SIGTERM.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Imported here so that --help and a mistyped flag do not wait for torch.
     from gpu_worker.loading import load_runner
     from gpu_worker.loop import run_steps

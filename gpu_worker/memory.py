@@ -41,6 +41,8 @@ def check_weights_fit(
 ) -> None:
     """Fails before the weights are downloaded or read."""
     _, others = config.count_parameters()
+    if device.torch.type == "cpu" and config.tie_word_embeddings:
+        others *= 2  # The head is a packed copy.
     itemsize = dtype.itemsize
     if device.torch.type == "cpu" and config.dtype in ("bfloat16", "float16"):
         itemsize = 2  # They are widened only as they are read.

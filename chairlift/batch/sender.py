@@ -4,6 +4,7 @@ import asyncio
 import io
 import math
 import random
+import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -48,7 +49,7 @@ class Sender:
 
     async def run(self) -> None:
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_watched_socket),
             headers={"Content-Type": "application/json"},
             timeout=TIMEOUT,
         ) as session:
@@ -120,11 +121,20 @@ class Sender:
         response = Response(status, str(body.get("id", "")), body)
         error_found = _error_in(response, request.line)
         summary = f"status {status}" + (f": {error_found.message[:200]}" if error_found else "")
-        if status in BUSY_STATUSES:
+        # Past its own `timeout_ms`, a line has had its answer.
+        timed_out = error_found and error_found.code == "deadline_exceeded"
+        if status in BUSY_STATUSES and not timed_out:
             raise _Unavailable(summary)
         if not _is_about_the_line(response, error_found):
             raise JobError(f"{url} does not serve this job ({summary}): check --url")
         return response
+
+
+def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """With no limit on an answer, only keepalive probes notice a host that has vanished."""
+    watched = socket.socket(*address[:3])
+    watched.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    return watched
 
 
 def _error_in(response: Response, line: int) -> Error | None:

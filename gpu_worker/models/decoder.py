@@ -62,7 +62,7 @@ class Decoder:
         make_linear: MakeLinear,
         max_model_len: int,
     ) -> None:
-        """`make_linear` is for the layers. The head, which rounding hurts most, stays plain."""
+        """`make_linear` is for the layers. The head is always the kernels' own."""
         self.config = config
         self.kernels = kernels
         cos_sin = cos_sin_table(config, max_model_len).to(kernels.device)
@@ -82,9 +82,11 @@ class Decoder:
         embedding = weights.take("model.embed_tokens.weight", *shape)
         self.embedding = embedding.to(kernels.device, kernels.dtype, copy=embedding.is_cpu)
         head = weights.take("lm_head.weight", *shape) if _has_head(config, weights) else embedding
-        # Sharing the table, where the head is a copy of it, saves its memory.
+        # A GPU can share the table, where the head is a copy of it. A CPU packs its own.
         is_copy = head is embedding or (config.tie_word_embeddings and head.equal(embedding))
-        self.head = kernels.make_linear(self.embedding if is_copy else head, None)
+        self.head = kernels.make_linear(
+            self.embedding if is_copy and not head.is_cpu else head, None
+        )
         _refuse_unused(weights)
 
     def make_caches(self, num_blocks: int, block_size: int) -> list[KVCache]:

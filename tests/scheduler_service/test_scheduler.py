@@ -235,3 +235,14 @@ def test_stats_show_seats_occupancy_and_latencies():
     stats = server.stats
     assert (stats.steps_total, stats.seat_steps_total, stats.max_num_seqs) == (6, 9, 4)
     assert (stats.recent_ttft_seconds, stats.recent_tpot_seconds) == ([2, 3], [0.5])
+
+
+def test_time_behind_the_last_batch_does_not_count_as_waiting_for_the_next():
+    server = Server(batching="static", max_num_seqs=2)
+    first = [server.submit(1, 3) for _ in range(2)]
+    server.step()
+    server.submit(1, 1)
+    server.core.now = 60
+    while server.step():
+        pass
+    assert list(server.ended) == first and server.core.wake_time() == 65

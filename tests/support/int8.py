@@ -14,9 +14,15 @@ def int8_twin(x, weight, bias):
 
     def rounded(rows, bound_pairs=False):
         blocks = F.pad(rows.float(), (0, -rows.shape[1] % 64)).unflatten(1, (-1, 64))
-        rotated = (blocks @ hadamard / 8).flatten(1)
+        rotated = (blocks @ hadamard).flatten(1)
         pairs = rotated.unflatten(1, (-1, 2)).sum(2) * bound_pairs
-        scales = torch.cat([rotated, pairs], 1).abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
-        return (rotated / scales).round() * scales
+        scales = (torch.cat([rotated, pairs], 1).abs().amax(1, keepdim=True).double() / 127).float()
+        return (rotated * scales.reciprocal().nan_to_num(posinf=0)).round().double() * scales / 8
 
-    return F.linear(rounded(x), rounded(weight, dots.INTEGER_DOT.sums_pairs_in_16_bits), bias)
+    weight = rounded(weight, dots.INTEGER_DOT.sums_pairs_in_16_bits)
+    return (rounded(x) @ weight.T + bias).float()
+
+
+def whole_numbers(*shape):
+    """Their rotation is exact in any order, so the twin rounds to the very same codes."""
+    return torch.randint(-999, 1000, shape).float()

@@ -1,14 +1,16 @@
 """How the CPU kernels are compiled and cached."""
 
+import contextlib
 import hashlib
 import shutil
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numpy.typing as npt
+from numba.core.codegen import get_host_cpu_features
 
 from gpu_worker.host import cache_folder
 from gpu_worker.kernels import inputs, reference_sampling
@@ -28,11 +30,30 @@ numba.config.CACHE_DIR = str(_cache or "")
 # With OpenMP, these kernels and torch share one set of threads.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
-_flags = numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
-FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
+if numba.config.CPU_FEATURES is None:
+    numba.config.CPU_FEATURES = get_host_cpu_features()
+    # LLVM does not look for Arm's dot products.
+    if (_cpuinfo := Path("/proc/cpuinfo")).exists() and " asimddp" in _cpuinfo.read_text():
+        numba.config.CPU_FEATURES += ",+dotprod"
+FEATURES = frozenset(flag[1:] for flag in numba.config.CPU_FEATURES.split(",") if flag[:1] == "+")
 
 # Sums may be regrouped so that they vectorize. NaN and infinity keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+
+
+def _seal(path: Path) -> Path:
+    """An empty file whose name holds the checksum that `path` had when it was written."""
+    return path.with_name(f"{path.name}.{zlib.crc32(path.read_bytes()):08x}")
+
+
+# Numba would run damaged machine code as readily as any other.
+_sound: set[Path] = set()
+for _path in list(_cache.rglob("*.nbc")) if _cache else ():
+    with contextlib.suppress(OSError):  # Another worker may be at the same job.
+        if _seal(_path).exists():
+            _sound.add(_path)
+        else:
+            _path.unlink()
 
 
 def helper(function: Function) -> Function:
@@ -45,7 +66,11 @@ def compile_cached(decorator: Any, function: Any, signature: Any, **options: Any
     """`decorator` is Numba's njit or cfunc. A damaged cache is thrown away."""
     if _cache:
         try:
-            return decorator(signature, cache=True, **options, **_OPTIONS)(function)
+            compiled = decorator(signature, cache=True, **options, **_OPTIONS)(function)
+            for path in set(_cache.rglob("*.nbc")) - _sound:
+                _seal(path).touch()
+                _sound.add(path)
+            return compiled
         except Exception:  # Unpickling can raise anything. A real fault is raised again below.
             shutil.rmtree(_cache, ignore_errors=True)
     return decorator(signature, **options, **_OPTIONS)(function)

@@ -140,9 +140,7 @@ class CpuKernels(Kernels):
         generator = torch.Generator().manual_seed(0)
         x, weight = torch.randn(2, 70, 128, generator=generator)
         expected = x @ weight.T
-        error = float(
-            (self._packed_linear(self, weight, None)(x) - expected).norm() / expected.norm()
-        )
+        error = float((self.make_linear(weight, None)(x) - expected).norm() / expected.norm())
         if not error < 0.03:
             raise StartupError(
                 f"this processor's dot-product instructions give an error of {error:.3g}: use "

@@ -18,6 +18,7 @@ class WholeBatches(Continuous):
         self._batch_size = batch_size
         # The current batch. Its prompts can take several steps to join, and can be preempted.
         self._members: list[Rank] = []
+        self._free_since = 0.0
         self._start_time: float | None = None
 
     def next_to_join(self, now: float, num_running: int) -> Sequence | None:
@@ -27,8 +28,12 @@ class WholeBatches(Continuous):
             return self.waiting[member]
         if num_running or not self.waiting:
             return None
+        if self._members:
+            self._members, self._free_since = [], now
         if len(self.waiting) < self._batch_size:
-            due = min(s.request.arrival_time for s in self.waiting.values()) + self.wait_seconds
+            # Time behind the last batch does not count, or its last client would miss this one.
+            oldest = min(sequence.request.arrival_time for sequence in self.waiting.values())
+            due = max(oldest, self._free_since) + self.wait_seconds
             if now < due:
                 self._start_time = due
                 return None

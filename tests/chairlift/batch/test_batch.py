@@ -112,6 +112,14 @@ def test_an_input_that_cannot_be_read_makes_no_output(job):
     assert not job.output.exists()
 
 
+def test_a_line_past_its_own_timeout_gets_a_record(job):
+    error = {"error": {"message": "too long", "code": "deadline_exceeded"}}
+    job.server.script.update(a=[504, web.json_response(error, status=504)])
+    job.write("a")
+    assert job.run() == 3
+    assert read_records(job.output)[0]["error"]["code"] == "deadline_exceeded"
+
+
 def test_a_busy_server_is_retried_and_concurrency_is_bounded(job):
     job.write(*"abcdefgh")
     job.server.script.update({prompt: [0.05] for prompt in "cdefgh"})

@@ -11,7 +11,7 @@ import torch
 from gpu_worker.kernels.cpu import calls, dots, program
 from gpu_worker.kernels.cpu.kernels import CpuKernels
 from gpu_worker.kernels.cpu.linear import Bfloat16Linear, Int8Linear
-from tests.support.int8 import int8_twin
+from tests.support.int8 import int8_twin, whole_numbers
 
 torch.manual_seed(0)
 x, weight, bias = torch.randn(23, 200), torch.randn(50, 200), torch.randn(50)
@@ -20,8 +20,9 @@ kernels = CpuKernels(torch.device("cpu"), torch.float32)
 if sys.argv[1] == "emulate":
     dots.INTEGER_DOT = dots.INTEGER_DOTS[int(sys.argv[2])]._replace(instruction=None)
     dots.BFLOAT16_DOT = dots.BFLOAT16_DOT._replace(instruction=None)
-    actual = Int8Linear(kernels, weight, bias)(x)
-    torch.testing.assert_close(actual, int8_twin(x, weight, bias), rtol=0, atol=0.05)
+    operands = whole_numbers(*x.shape), whole_numbers(*weight.shape), bias
+    actual = Int8Linear(kernels, *operands[1:])(operands[0])
+    torch.testing.assert_close(actual, int8_twin(*operands), rtol=1e-6, atol=1)
     expected = x.bfloat16().float() @ weight.bfloat16().float().T + bias
     torch.testing.assert_close(
         Bfloat16Linear(kernels, weight, bias)(x), expected, rtol=0, atol=1e-4

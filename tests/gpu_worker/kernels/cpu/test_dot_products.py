@@ -15,7 +15,7 @@ from gpu_worker.kernels.cpu import dots
 from gpu_worker.kernels.cpu.kernels import CpuKernels
 from gpu_worker.kernels.cpu.linear import Int8Linear
 from tests.support.engine import Engine
-from tests.support.int8 import int8_twin
+from tests.support.int8 import int8_twin, whole_numbers
 from tests.support.models import save_tiny_model
 from tests.support.oracle import output_logits, random_prompts
 
@@ -35,11 +35,10 @@ def in_another_process(pytestconfig, *arguments, **variables):
 @given(st.integers(0, 130), st.integers(1, 2000), st.integers(1, 100))
 def test_int8_equals_its_twin(num_rows, depth, width):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(num_rows, depth), torch.randn(width, depth), torch.randn(width)
-    x[:1] = 0
-    error = KERNELS.make_linear(weight, bias)(x) - int8_twin(x, weight, bias)
-    # A value halfway between two codes can round either way.
-    assert (error.abs() < 0.2).all() and error.abs().sum() <= 1e-3 * error.numel()
+    x, weight = whole_numbers(num_rows, depth), whole_numbers(width, depth)
+    x[:1], bias = 0, 1000 * whole_numbers(width)
+    actual = KERNELS.make_linear(weight, bias)(x)
+    torch.testing.assert_close(actual, int8_twin(x, weight, bias), rtol=1e-6, atol=1)
 
 
 def test_one_huge_activation_does_not_drown_the_rest():

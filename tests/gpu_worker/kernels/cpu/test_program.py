@@ -47,8 +47,13 @@ def test_a_damaged_cache_is_no_fault(tmp_path):
         return subprocess.check_output([sys.executable, "-c", GATE], env=variables, text=True)
 
     assert run() == "100\n"
-    files = list(tmp_path.rglob("*.nb[ic]"))
-    assert len(files) == 4
-    for path in files:
+    code, indexes = (list(tmp_path.rglob(pattern)) for pattern in ("*.nbc", "*.nbi"))
+    assert len(code) == len(indexes) == 2
+    for path in code:  # Still a valid pickle, around machine code that is not.
+        data = path.read_bytes()
+        start = data.index(b"\x7fELF") + 64
+        path.write_bytes(data[:start] + bytes(2000) + data[start + 2000 :])
+    assert run() == "100\n"
+    for path in indexes:
         path.write_bytes(path.read_bytes()[:50])
     assert run() == "100\n"
