@@ -91,7 +91,7 @@ class Sender:
             try:
                 response = await self._send(session, request)
                 tries_left -= 1
-                if response.status_code < 500 or not tries_left:
+                if response.status_code < 500 or response.status_code == 504 or not tries_left:
                     return response
             except _Unavailable as refusal:
                 self._last_refusal = str(refusal)

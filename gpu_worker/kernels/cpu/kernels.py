@@ -107,7 +107,7 @@ class CpuKernels(Kernels):
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self.executor.new(residual, residual.shape[1])
         addend = _NO_ROWS if x is None else x
-        self.executor.run(rowwise.add_norm, out, addend, residual, weight, float(eps), out)
+        self.executor.run_by_row(rowwise.add_norm, out, addend, residual, weight, float(eps), out)
         return out
 
     def rotate_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, step: Step) -> Tensor:
@@ -125,7 +125,7 @@ class CpuKernels(Kernels):
 
     def gate(self, gate_up: Tensor) -> Tensor:
         out = self.executor.new(gate_up, gate_up.shape[1] // 2)
-        self.executor.run(rowwise.gate, out, gate_up, out)
+        self.executor.run_by_row(rowwise.gate, out, gate_up, out)
         return out
 
     def sample(

@@ -65,7 +65,7 @@ class Bfloat16Linear(PanelLinear):
 
     def _prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rounded = self._host.executor.new(x, x.shape[1], dtype=torch.bfloat16)
-        self._host.executor.run(rowwise.gather, x, x, NO_INTS, rounded)
+        self._host.executor.run_by_row(rowwise.gather, x, x, NO_INTS, rounded)
         return rounded.view(torch.int32), NO_FLOATS
 
 
@@ -99,7 +99,7 @@ def _quantize(
 ) -> tuple[Tensor, Tensor]:
     codes = executor.new(x, x.shape[1] + -x.shape[1] % ROTATION_WIDTH, dtype=dtype)
     scales = executor.new(x)
-    executor.run(quantize, x, x, codes, scales, offset, int(bound_pairs))
+    executor.run_by_row(quantize, x, x, codes, scales, offset, int(bound_pairs))
     return codes, scales
 
 

@@ -36,7 +36,11 @@ class Executor:
     def run(self, kernel: Kernel, rows: Tensor, *arguments: Any) -> None:
         """The kernel's `count` is the number of live rows in `rows`."""
         call = bind(kernel, arguments)
-        self._run(_table([(call, 0)]), np.array([rows.shape[0]]))
+        self._run(np.array([[0, *_addresses(call), 0, 0]]), np.array([rows.shape[0]]))
+
+    def run_by_row(self, kernel: Kernel, rows: Tensor, *arguments: Any) -> None:
+        """The same, for a kernel whose tasks read and write only their own `share` of the rows."""
+        self.run(kernel, rows, *arguments)
 
     def call_back(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """Runs torch code that turns the live rows of `x` into rows of `width`."""
@@ -54,8 +58,9 @@ class Program(Executor):
         super().__init__(num_threads)
         self._max_rows = max_rows
         self._counts = np.zeros(num_counts, np.int64)
-        self._calls: list[tuple[Call, int]] = []  # Each with the index of its count.
-        self._num_tabled = 0
+        self._calls: list[Call] = []
+        self._table: list[list[int]] = []  # Of the stage that is being recorded.
+        self._can_fuse = False
         self._stages: list[Callable[[], object]] = []
         # By address: each buffer, and the index of the count of the tensor that is now in it.
         self._buffers: dict[int, tuple[Array, int]] = {}
@@ -74,7 +79,23 @@ class Program(Executor):
         return self.new_input(self._buffers[like.data_ptr()][1], shape, dtype)
 
     def run(self, kernel: Kernel, rows: Tensor, *arguments: Any) -> None:
-        self._calls.append((bind(kernel, arguments), self._buffers[rows.data_ptr()][1]))
+        self._calls.append(call := bind(kernel, arguments))
+        self._table.append([self._buffers[rows.data_ptr()][1], *_addresses(call), 0, 0])
+        self._can_fuse = False
+
+    def run_by_row(self, kernel: Kernel, rows: Tensor, *arguments: Any) -> None:
+        """Two in a row become one task, whose rows stay in its core's cache.
+
+        The second may reuse a buffer that the first reads, which is safe because only tensors with
+        rows of one size share buffers.
+        """
+        can_fuse = self._can_fuse
+        self.run(kernel, rows, *arguments)
+        if can_fuse and self._table[-2][0] == self._table[-1][0]:
+            second = self._table.pop()
+            self._table[-1][3:] = second[1:3]
+        else:
+            self._can_fuse = True
 
     def call_back(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         self.end_stage()
@@ -90,10 +111,9 @@ class Program(Executor):
         return out
 
     def end_stage(self) -> None:
-        if calls := self._calls[self._num_tabled :]:
-            table = _table(calls)
+        if self._table:
+            table, self._table, self._can_fuse = np.array(self._table), [], False
             self._stages.append(lambda: self._run(table, self._counts))
-            self._num_tabled = len(self._calls)
 
     def replay(self, counts: Sequence[int]) -> None:
         self._counts[:] = counts
@@ -106,5 +126,5 @@ class Program(Executor):
         return torch.from_numpy(buffer).view(tensor.dtype).view(tensor.shape)
 
 
-def _table(calls: Sequence[tuple[Call, int]]) -> Array:
-    return np.array([(call.address, call.words.ctypes.data, index) for call, index in calls])
+def _addresses(call: Call) -> tuple[int, int]:
+    return call.address, call.words.ctypes.data

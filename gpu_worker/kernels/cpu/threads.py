@@ -33,7 +33,9 @@ def use_threads(count: int) -> int:
 
 
 def run_calls(calls: Array, counts: Array, num_tasks: int, num_threads: int) -> None:
-    """Each row of `calls` is a function's address, its arguments', and an index into `counts`."""
+    """Each row of `calls` is an index into `counts`, then the addresses of a function and of its
+    arguments, and then those of a second function that each task goes on to, or zeros.
+    """
     _compiled_run()(calls, counts, num_tasks, num_threads)
 
 
@@ -63,7 +65,10 @@ def _take_tasks(calls: Array, counts: Array, num_tasks: int, counters: Array) ->
         while _read(counters, _DONE) < call * num_tasks:
             spins += 1
             _relax(spins > _SPINS_BEFORE_YIELDING)
-        _call(calls[call, 0], calls[call, 1], counts[calls[call, 2]], task, num_tasks)
+        count = counts[calls[call, 0]]
+        _call(calls[call, 1], calls[call, 2], count, task, num_tasks)
+        if calls[call, 3]:
+            _call(calls[call, 3], calls[call, 4], count, task, num_tasks)
         _increment(counters, _DONE)
 
 

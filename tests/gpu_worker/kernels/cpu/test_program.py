@@ -57,3 +57,16 @@ def test_a_damaged_cache_is_no_fault(tmp_path):
     for path in indexes:
         path.write_bytes(path.read_bytes()[:50])
     assert run() == "100\n"
+
+
+def test_a_recorded_int8_step_with_fused_tasks_equals_kernels_run_one_by_one(tmp_path, monkeypatch):
+    def logprobs():
+        engine = Engine(tmp_path, quantization="int8", max_num_batched_tokens=40)
+        generations = [engine.submit(prompt, 6, logprobs=1) for prompt in random_prompts([70, 5])]
+        engine.run()
+        return [generation.logprobs for generation in generations]
+
+    save_tiny_model(tmp_path)
+    recorded = logprobs()
+    monkeypatch.setattr(CpuKernels, "prepare", lambda _self, layers, *_: layers)
+    assert logprobs() == recorded
