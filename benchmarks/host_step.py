@@ -2,9 +2,10 @@
 
     python -m benchmarks.host_step [ROWS]
 
-A real scheduler process and the worker's real loop talk over their sockets, and the scheduler
-streams each step's tokens to a stand-in gateway. CUDA's own calls are left out: two graph replays
-and an event, and the two copies are between host buffers.
+First the scheduler's core and the worker's runner take turns in one process. Then a real scheduler
+process and the worker's real loop talk over their sockets, and the scheduler streams each step's
+tokens to a stand-in gateway. CUDA's own calls are left out: two graph replays and an event. The two
+copies are between host buffers.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ from chairlift.address import SchedulerAddress
 from chairlift.link.v1.link_pb2 import Choice, Command, LinkRequest, Submit
 from chairlift.link.v1.link_pb2_grpc import SchedulerServiceStub
 from chairlift.logs import configure_logs
-from chairlift.plan.v1.plan_pb2 import Sampling
+from chairlift.plan.v1.plan_pb2 import Plan, Result, Sampling
 from chairlift.settings import WorkerSettings
 from chairlift.wire import pack
 from gpu_worker import loading
@@ -36,6 +37,7 @@ from gpu_worker.kernels.gpu.offline import use_stand_in
 from gpu_worker.link import Link
 from gpu_worker.loop import run_steps
 from gpu_worker.runner import Runner
+from scheduler_service.core.scheduler import Scheduler
 
 ROUNDS = 7
 STEPS_A_ROUND = 1000
@@ -73,9 +75,9 @@ def load_worker(folder: Path, num_rows: int) -> Runner:
         return loading.load_runner(settings, InstantDevice())
 
 
-def be_gateway(address: SchedulerAddress, model: str, num_rows: int) -> None:
+def submissions(model: str, num_rows: int) -> list[Command]:
     sampling = Sampling(temperature=1, top_p=1, repetition_penalty=1)
-    commands = [
+    return [
         Command(
             submit=Submit(
                 model=model,
@@ -87,11 +89,31 @@ def be_gateway(address: SchedulerAddress, model: str, num_rows: int) -> None:
         )
         for row in range(num_rows)
     ]
+
+
+def time_without_sockets(runner: Runner, num_rows: int) -> float:
+    """Milliseconds a step, with every message encoded and decoded."""
+    core, model = Scheduler(num_rows), runner.model.name
+    core.add_worker(runner.model)
+    for command in submissions(model, num_rows):
+        core.apply(0, command)
+    rounds = []
+    for _ in range(ROUNDS):
+        started = time.process_time()
+        for _ in range(STEPS_A_ROUND):
+            plan = Plan.FromString(core.next_plan(model).SerializeToString())
+            core.settle(model, Result.FromString(runner.run(plan).SerializeToString()))
+            core.take_outputs()[0].SerializeToString()
+        rounds.append(time.process_time() - started)
+    return 1000 * statistics.median(rounds) / STEPS_A_ROUND
+
+
+def be_gateway(address: SchedulerAddress, model: str, num_rows: int) -> None:
     has_worker = threading.Event()
 
     def requests():
         has_worker.wait()
-        yield LinkRequest(commands=commands)
+        yield LinkRequest(commands=submissions(model, num_rows))
         threading.Event().wait()
 
     stub = SchedulerServiceStub(grpc.insecure_channel(address.for_gateways))
@@ -121,6 +143,9 @@ def main(num_rows: int) -> None:
     configure_logs("benchmark", "error")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as stack:
         runner = load_worker(Path(folder, "model"), num_rows)
+        print(
+            f"{num_rows} rows, no sockets: {time_without_sockets(runner, num_rows):.3f} ms a step"
+        )
         gateway = ["benchmarks.host_step", str(num_rows), folder, runner.model.name]
         scheduler = ["scheduler_service", "--scheduler-address", folder, "--log-level", "error"]
         for arguments in (gateway, scheduler):
@@ -134,8 +159,8 @@ def main(num_rows: int) -> None:
         for times in zip(*link.readings, strict=True)
     )
     print(
-        f"{num_rows} rows: worker {worker_ms:.3f} ms + scheduler {scheduler_ms:.3f} ms "
-        f"= {worker_ms + scheduler_ms:.3f} ms a step"
+        f"{num_rows} rows, with sockets: worker {worker_ms:.3f} ms + scheduler "
+        f"{scheduler_ms:.3f} ms = {worker_ms + scheduler_ms:.3f} ms a step"
     )
 
 
